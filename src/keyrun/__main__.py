@@ -1,0 +1,3 @@
+from keyrun.cli.main import main
+
+main()

@@ -1,0 +1,231 @@
+"""The commands. Each imports its operation when it is called, so that none pays for the others."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from keyrun.cli import text
+from keyrun.cli.output import print_json, printable, write
+from keyrun.cli.progress import progress_for
+from keyrun.model.environment import CONDA_SUBDIRS
+
+if TYPE_CHECKING:
+    from keyrun.local.session import Session
+
+T = TypeVar("T")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
+run_option = click.option("--run", "run_id", metavar="ID", help="This run, not the latest one with the task.")
+rev_option = click.option("--rev", metavar="REV", help="Use this commit instead of the working tree.")
+base_option = click.option("--base", metavar="REV", help="Compare with the merge base with REV, for affected().")
+targets_argument = click.argument("targets", nargs=-1, metavar="[TARGET]...")
+
+
+def _perform(operation: Callable[["Session"], T], as_json: bool, render: Callable[[T], str]) -> T:
+    from keyrun.local.session import in_session
+
+    context = click.get_current_context()
+    with closing(progress_for(on_stdout=context.info_name == "run" and not as_json)) as progress:
+        value = in_session(context.obj, progress, operation)
+    if as_json:
+        print_json(value)
+    elif rendered := render(value):
+        write(sys.stdout, printable(rendered) + "\n")
+    return value
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.option("-C", "folder", type=click.Path(exists=True, file_okay=False), default=".", metavar="DIR",
+              help="Act as if started in DIR.")  # fmt: skip
+@click.version_option(package_name="keyrun", prog_name="keyrun")
+@click.pass_context
+def keyrun(context: click.Context, folder: str) -> None:
+    """Run only the tasks whose inputs changed, each in a fresh sandbox.
+
+    Tasks are defined in .keyrun/*.star. State is kept in KEYRUN_HOME.
+
+    Exit status: 0 passed; 1 the code failed; 2 wrong usage or definitions; 3 the machine failed,
+    so the code was not tested; 130 interrupted.
+    """
+    context.obj = os.path.abspath(folder)
+
+
+@keyrun.command()
+@targets_argument
+@rev_option
+@base_option
+@click.option("-j", "--jobs", type=click.IntRange(1, 4096), metavar="N", help="How many cpus tasks may take together.")
+@click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
+@click.option("--rerun", is_flag=True, help="Ignore stored results for the targets.")
+@json_option
+def run(
+    targets: tuple[str, ...],
+    rev: str | None,
+    base: str | None,
+    jobs: int | None,
+    fail_fast: bool,
+    rerun: bool,
+    as_json: bool,
+) -> int:
+    """Run the tasks that have no stored result.
+
+    TARGET is a task, a check or a pattern such as 'test:*'. The default is every task that is not
+    open. The working tree is taken as `git add -A` would see it, and is never changed: use
+    `keyrun outputs` to get what a task wrote.
+    """
+    from keyrun.local.run import run
+
+    def operation(session: "Session") -> "text.Run":
+        return run(session, targets, rev=rev, base=base, jobs=jobs, fail_fast=fail_fast, rerun=rerun)
+
+    return _perform(operation, as_json, text.run).exit_status
+
+
+@keyrun.command()
+@targets_argument
+@rev_option
+@base_option
+@click.option("--explain", is_flag=True, help="List the hits too, with every reason and key.")
+@json_option
+def plan(targets: tuple[str, ...], rev: str | None, base: str | None, explain: bool, as_json: bool) -> None:
+    """Show what a run would do, and why, without running anything.
+
+    TARGET is as for `keyrun run`. With --base, the tasks added, removed and redefined are listed too.
+    """
+    from keyrun.local.plan import plan
+
+    _perform(lambda s: plan(s, targets, rev=rev, base=base), as_json, lambda value: text.plan(value, explain))
+
+
+@keyrun.command()
+@click.argument("task")
+@run_option
+@json_option
+def explain(task: str, run_id: str | None, as_json: bool) -> None:
+    """Say why TASK ran or was a hit, and what its key was made of."""
+    from keyrun.local.explain import explain
+
+    _perform(lambda session: explain(session, task, run_id), as_json, text.explanation)
+
+
+@keyrun.command()
+@click.argument("task")
+@click.option("--lines", metavar="A:B", default=":", help="Only lines A to B, from 1. Either may be left out.")
+@run_option
+@json_option
+def logs(task: str, lines: str, run_id: str | None, as_json: bool) -> None:
+    """Print what TASK printed, byte for byte. For a hit, that is the log of the reused execution."""
+    from keyrun.local.logs import Lines, log_bytes, log_page
+
+    match = re.fullmatch(r"([0-9]{0,15}):([0-9]{0,15})", lines)
+    wanted = Lines(int(match[1] or 1), int(match[2]) if match[2] else None) if match else None
+    if wanted is None or wanted.first < 1 or (wanted.last is not None and wanted.last < wanted.first):
+        raise click.BadParameter("write A:B with 1 <= A <= B, such as 120:180.", param_hint="--lines")
+
+    def copy(session: "Session") -> None:
+        try:
+            sys.stdout.buffer.writelines(log_bytes(session, task, run_id, wanted)[1])
+        except BrokenPipeError:
+            return
+
+    _perform((lambda session: log_page(session, task, run_id, wanted)) if as_json else copy, as_json, lambda _: "")
+
+
+@keyrun.command()
+@click.argument("task")
+@click.option("--to", required=True, metavar="DIR", help="Where to write them; '.' for the current folder.")
+@run_option
+@json_option
+def outputs(task: str, to: str, run_id: str | None, as_json: bool) -> None:
+    """Write TASK's outputs under DIR, at their repository paths.
+
+    Each output replaces the file or the whole folder that is at its path.
+    """
+    from keyrun.local.outputs import write_outputs
+
+    _perform(lambda session: write_outputs(session, task, run_id, to), as_json, text.outputs)
+
+
+@keyrun.command()
+@click.argument("task")
+@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
+@run_option
+@json_option
+def repro(task: str, command: tuple[str, ...], run_id: str | None, as_json: bool) -> int:
+    """Open a shell, or run COMMAND, in the sandbox that TASK had.
+
+    The files are those that it started with, and its services are started too. Nothing is stored.
+    The exit status is the command's own. With --json, its output goes to stderr.
+    """
+    from keyrun.local.repro import repro
+
+    stdout = (sys.stderr if as_json else sys.stdout).fileno()
+    return _perform(lambda s: repro(s, task, run_id, command, stdout), as_json, lambda _: "").exit_code
+
+
+@keyrun.group()
+def runs() -> None:
+    """Look at this checkout's runs."""
+
+
+@runs.command("list")
+@click.option("--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="How many to list.")
+@json_option
+def list_runs(limit: int, as_json: bool) -> None:
+    """List runs, newest first."""
+    from keyrun.local.history import list_runs
+
+    _perform(lambda session: list_runs(session, limit), as_json, text.runs)
+
+
+@runs.command("show")
+@click.argument("run_id", metavar="[ID]", required=False)
+@json_option
+def show_run(run_id: str | None, as_json: bool) -> None:
+    """Show a run's tasks and timings. The default is the latest run."""
+    from keyrun.local.history import show_run
+
+    _perform(lambda session: show_run(session, run_id), as_json, text.run_detail)
+
+
+@keyrun.command()
+@click.option("--update", is_flag=True, help="Move every pin to the newest version that matches.")
+@click.option("--platform", type=click.Choice(list(CONDA_SUBDIRS)), help="The platform of tasks that name none.")
+@json_option
+def lock(update: bool, platform: str | None, as_json: bool) -> None:
+    """Pin the root, the toolchains and the platform in .keyrun/lock.
+
+    Commit that file, and keys are the same on every machine. Existing pins are kept.
+    """
+    from keyrun.local.lock import write_lock
+
+    _perform(lambda session: write_lock(session, update=update, platform=platform), as_json, text.locked)
+
+
+@keyrun.command()
+@json_option
+def doctor(as_json: bool) -> int:
+    """Check that this host can run tasks, and say how to mend it if not."""
+    from keyrun.local.doctor import doctor
+
+    return 0 if _perform(doctor, as_json, text.diagnosis).ok else 3
+
+
+@keyrun.command()
+@click.option("--max-size", metavar="SIZE", help="Such as 5GiB. Default: KEYRUN_MAX_STORE_SIZE, or 20GiB.")
+@json_option
+def gc(max_size: str | None, as_json: bool) -> None:
+    """Evict what was used longest ago, until the store fits its bound.
+
+    What a run in progress has used is kept.
+    """
+    from keyrun.local.gc import collect_garbage
+    from keyrun.store.settings import size_setting
+
+    bound = None if max_size is None else size_setting("--max-size", max_size)
+    _perform(lambda session: collect_garbage(session, bound), as_json, text.eviction)

@@ -1,0 +1,164 @@
+"""Each operation's value, as text for people."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from keyrun.model import contract
+from keyrun.model.results import Reason, TaskRun
+from keyrun.model.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from keyrun.local.doctor import Diagnosis
+    from keyrun.local.explain import Explanation
+    from keyrun.local.history import RunDetail, Runs
+    from keyrun.local.lock import Locked
+    from keyrun.local.outputs import Outputs
+    from keyrun.local.plan import Plan
+    from keyrun.local.run import Run as Run
+    from keyrun.store.eviction import Eviction
+
+_LISTED = 20
+
+
+def reason(why: Reason) -> str:
+    if why.kind in ("new", "failed_before", "evicted", "uncached"):
+        return f"{why.kind.replace('_', ' ')}: {why.detail}"
+    subject = "command" if why.kind == "command" else f"{why.kind} {why.name}"
+    return f"{subject} {why.detail}" if why.detail in ("added", "changed", "removed") else f"{subject}: {why.detail}"
+
+
+def first_reason(reasons: Sequence[Reason]) -> str:
+    more = f" (and {len(reasons) - 1} more)" if len(reasons) > 1 else ""
+    return reason(reasons[0]) + more if reasons else ""
+
+
+def command(argv: Sequence[str]) -> str:
+    return argv[-1] if tuple(argv[:-1]) == contract.SHELL else shlex.join(argv)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def run(value: Run) -> str:
+    failed = [task for task in value.tasks if task.status == "FAILED"]
+    lines = _table(("failed:", task.task, task.message or "") for task in failed[:_LISTED])
+    if tested := next((task for task in failed if task.execution), None):
+        name = shlex.quote(tested.task)
+        lines.append(f"Next: `keyrun logs {name}` for all of its output, `keyrun repro {name}` for a shell.")
+    return "\n".join([*lines, f"{value.status}  {_counts(value.counts)}  ({value.run})"])
+
+
+def plan(value: Plan, explain: bool) -> str:
+    rows: list[tuple[str, ...]] = []
+    for task in value.tasks:
+        if explain:
+            rows.append((task.state, task.task, f"key {task.key[:12]}" if task.key else "key not known yet"))
+            rows += [("", "", reason(why)) for why in task.reasons]
+        elif task.state != "hit":
+            rows.append((task.state, task.task, first_reason(task.reasons)))
+    lines = _table(rows)
+    if changes := value.changes:
+        groups = {"added": changes.added, "removed": changes.removed, "redefined": changes.redefined}
+        listed = [f"  {label}: {', '.join(names)}" for label, names in groups.items() if names]
+        lines += [f"Definitions since {changes.merge_base[:12]}:{'' if listed else ' unchanged'}", *listed]
+    return "\n".join([*lines, _counts(value.counts)])
+
+
+def explanation(value: Explanation) -> str:
+    source = {"hit": "a hit", "joined": "joined another execution", "ran": "ran", None: "not executed"}[value.source]
+    lines = [f"{value.task}: {value.status}{', flaky' if value.flaky else ''} ({source}, in {value.run})"]
+    rows = [("message", value.message)] if value.message else []
+    rows += _labelled("why", map(reason, value.reasons))
+    if value.source == "hit":
+        rows.append(("why", "a pass with the same key was stored"))
+    if value.key:
+        rows.append(("key", value.key))
+    if value.manifest:
+        own = value.manifest["task"]
+        rows += _labelled("command", command(own["command"]).strip().splitlines())
+        rows += _labelled("inputs", [path or "." for path in own["inputs"]])
+        rows += _labelled("outputs", own["outputs"])
+        rows += _labelled("env", [f"{name}={text}" for name, text in own["env"]])
+        rows += _labelled("toolchains", own["tools"])
+        rows += _labelled("deps", [f"outputs {digest[:12]}" for digest in value.manifest["deps"]])
+        rows.append(("sandbox", f"{own['level']}, {own['platform']}, root {own['root'][:17]}"))
+    if execution := value.execution:
+        took = f"{format_duration(execution.duration_s)}, {format_duration(execution.cpu_s)} of processor time"
+        peak = f", {format_size(execution.peak_memory)} at most" if execution.peak_memory else ""
+        rows.append(("executed", f"{execution.started_at}, for {took}{peak}"))
+        rows += _labelled("limits", [f"{name} by {means}" for name, means in execution.limits_enforced.items()])
+    return "\n".join(lines + _table(("", *row) for row in rows))
+
+
+def outputs(value: Outputs) -> str:
+    if not value.outputs:
+        return f"{value.task} declares no outputs."
+    return f"Wrote {', '.join(value.outputs)} under {value.to} ({counted(value.files, 'file')}, {format_size(value.size)})."
+
+
+def runs(value: Runs) -> str:
+    rows = [
+        (r.run, r.status, r.started_at, _took(r.duration_s), (r.commit or "working tree")[:12], _counts(r.counts))
+        for r in value.runs
+    ]
+    return "\n".join(_table(rows)) or "No runs yet."
+
+
+def run_detail(value: RunDetail) -> str:
+    took = f", took {_took(value.duration_s)}" if value.duration_s else ""
+    heading = f"{value.run} of {value.commit or 'the working tree'}, started {value.started_at}{took}"
+    rows = [(t.status, t.source or "", t.task, _took(t.duration_s), outcome(t)) for t in value.tasks]
+    return "\n".join([heading, *_table(rows), f"{value.status}  {_counts(value.counts)}"])
+
+
+def outcome(task: TaskRun) -> str:
+    return task.message or ("flaky" if task.flaky else first_reason(task.reasons))
+
+
+def locked(value: Locked) -> str:
+    rows = [
+        ("pinned" if p.changed else "kept", p.request, p.platform, counted(p.packages, "package")) for p in value.pins
+    ]
+    return "\n".join(
+        [*_table(rows), f"Wrote {value.path}. Commit it." if value.changed else f"{value.path} is up to date."]
+    )
+
+
+def diagnosis(value: Diagnosis) -> str:
+    rows: list[tuple[str, ...]] = []
+    for finding in value.checks:
+        rows.append((finding.status, finding.name, finding.detail))
+        rows += [("", "", f"fix: {finding.fix}")] if finding.fix else []
+    return "\n".join([*_table(rows), "Tasks can run here." if value.ok else "Tasks cannot run here."])
+
+
+def eviction(value: Eviction) -> str:
+    before, after, bound = map(format_size, (value.size_before, value.size_after, value.max_size))
+    evicted = counted(value.executions_evicted, "execution")
+    return f"The store went from {before} to {after}, with a bound of {bound}. Evicted {evicted}."
+
+
+def _took(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(seconds)
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    parts = [f"{n} {name.replace('_', ' ')}" for name, n in counts.items() if n and name != "tasks"]
+    return counted(counts["tasks"], "task") + (f": {', '.join(parts)}" if parts else "")
+
+
+def _labelled(label: str, values: Iterable[str]) -> list[tuple[str, str]]:
+    listed = list(values)
+    if len(listed) > _LISTED:
+        listed[_LISTED:] = [f"and {len(listed) - _LISTED} more (see --json)"]
+    return [("" if position else label, value) for position, value in enumerate(listed)]
+
+
+def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+    listed = list(rows)
+    widths = [min(48, max(map(len, column))) for column in zip(*listed, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in listed]

@@ -1,0 +1,103 @@
+"""The schema. Each migration takes the records from one format version to the next."""
+
+MIGRATIONS = (
+    """
+    -- Every execution, passed or not. `evicted` means that its blobs may be gone.
+    CREATE TABLE executions (
+        id TEXT PRIMARY KEY,
+        key TEXT NOT NULL,
+        verdict TEXT NOT NULL,
+        failure_kind TEXT,
+        message TEXT,
+        exit_code INTEGER,
+        attempts INTEGER NOT NULL,
+        started_at REAL NOT NULL,
+        duration_s REAL NOT NULL,
+        cpu_s REAL NOT NULL,
+        peak_memory BIGINT NOT NULL,
+        limits_enforced TEXT NOT NULL,
+        environment TEXT NOT NULL,
+        log TEXT NOT NULL,
+        outputs TEXT,
+        reports TEXT,
+        envelope TEXT,
+        repository TEXT NOT NULL,
+        tier TEXT NOT NULL,
+        scope TEXT NOT NULL,
+        recorded_at REAL NOT NULL,
+        used_at REAL NOT NULL,
+        evicted INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE INDEX executions_by_key ON executions (key, recorded_at);
+
+    -- The passes that may be reused.
+    CREATE TABLE results (
+        key TEXT NOT NULL,
+        repository TEXT NOT NULL,
+        tier TEXT NOT NULL,
+        scope TEXT NOT NULL,
+        execution TEXT NOT NULL,
+        outputs TEXT NOT NULL,
+        flaky INTEGER NOT NULL,
+        PRIMARY KEY (key, repository, tier, scope)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE signers (key_id TEXT PRIMARY KEY, public_key TEXT NOT NULL, tier TEXT NOT NULL);
+
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        checkout TEXT NOT NULL,
+        session TEXT NOT NULL,
+        commit_id TEXT,
+        tree TEXT NOT NULL,
+        targets TEXT NOT NULL,
+        status TEXT NOT NULL,
+        counts TEXT,
+        started_at REAL NOT NULL,
+        duration_s REAL
+    );
+    CREATE INDEX runs_by_checkout ON runs (checkout, number);
+
+    CREATE TABLE run_tasks (
+        run INTEGER NOT NULL,
+        task TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        status TEXT NOT NULL,
+        source TEXT,
+        key TEXT,
+        flaky INTEGER NOT NULL,
+        reasons TEXT,
+        verdict TEXT NOT NULL,
+        failure_kind TEXT,
+        message TEXT,
+        execution TEXT,
+        outputs TEXT,
+        duration_s REAL,
+        PRIMARY KEY (run, task)
+    ) WITHOUT ROWID;
+
+    -- Each task's latest pass or failure in a checkout: what the next miss is compared with.
+    CREATE TABLE latest_tasks (
+        checkout TEXT NOT NULL,
+        task TEXT NOT NULL,
+        key TEXT NOT NULL,
+        failed INTEGER NOT NULL,
+        duration_s REAL,
+        PRIMARY KEY (checkout, task)
+    ) WITHOUT ROWID;
+
+    -- The first resolution of each set of toolchains, for repositories with no lock.
+    CREATE TABLE resolutions (
+        platform TEXT NOT NULL,
+        request TEXT NOT NULL,
+        packages TEXT NOT NULL,
+        PRIMARY KEY (platform, request)
+    );
+
+    -- An estimate of the store's size, so that a run can tell cheaply whether to evict.
+    CREATE TABLE usage (bytes BIGINT NOT NULL);
+    """,
+)
+
+FORMAT_VERSION = len(MIGRATIONS)

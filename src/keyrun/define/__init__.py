@@ -1,0 +1,1 @@
+"""From Starlark files to checked task definitions."""

@@ -1,0 +1,168 @@
+"""From the arguments of task() and check() to checked values."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, cast, get_args
+
+from keyrun.define import values
+from keyrun.define.limits import MAX_ARGUMENT_SIZE, MAX_COMMAND_PARTS, MAX_COMMAND_SIZE
+from keyrun.define.values import Invalid
+from keyrun.model import contract
+from keyrun.model.environment import CONDA_SUBDIRS
+from keyrun.model.errors import Location, did_you_mean
+from keyrun.model.files import parents
+from keyrun.model.task import Check, Kind, Level, Needs, Recipe, Service, Task
+from keyrun.model.units import MIB, TIB, parse_duration_ms, parse_size
+from keyrun.plan.graph import matching
+
+_TOOLCHAIN = re.compile(r"[a-z0-9_][a-z0-9_.+-]*(@[0-9<>=!~*][\w.*+!<>=~,|]*)?", re.ASCII)
+_IMAGE = re.compile(r"[\w\[][\w.:/\[\]-]*@sha256:[0-9a-f]{64}", re.ASCII)
+_LEVELS, _KINDS = get_args(Level), get_args(Kind)
+_WEEK_MS = 7 * 24 * 3600 * 1000
+
+
+def task(at: Location, fields: Sequence[Any]) -> Task:
+    """The fields are in the order of prelude.star."""
+    name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind = fields[:13]
+    reports, retries, timeout, cpus, memory, platform = fields[13:]
+    recipe = Recipe(
+        command=values.command("run", run),
+        env=_env(env),
+        workdir=values.repository_path(workdir or "."),
+        level=cast(Level, values.one_of("level", level, _LEVELS)),
+        timeout_ms=_timeout(timeout),
+        cpus=values.within("cpus", cpus, 1, 4096),
+        memory=_memory(memory),
+        retries=values.within("retries", retries, 0, 10),
+        services=tuple(map(_service, services)),
+        outputs=_written_paths("outputs", outputs),
+        reports=_written_paths("reports", reports),
+        git=git,
+    )
+    _check_command_size(recipe)
+    return Task(
+        values.name(name),
+        cast(Kind, values.one_of("kind", kind, _KINDS)),
+        at,
+        recipe,
+        values.patterns(inputs),
+        _needs(toolchains, root, platform, git),
+        tuple(dict.fromkeys(dep if isinstance(dep, str) else dep["name"] for dep in deps)),
+    )
+
+
+def check(at: Location, fields: Sequence[Any], tasks: Mapping[str, Task]) -> Check:
+    name, members, required_on, post_merge = fields
+    chosen = list(_members(members, tasks, if_affected=False))
+    return Check(
+        values.name(name),
+        at,
+        always=tuple(sorted({member for member, if_affected in chosen if not if_affected})),
+        if_affected=tuple(sorted({member for member, if_affected in chosen if if_affected})),
+        required_on=tuple(required_on),
+        post_merge=post_merge,
+    )
+
+
+def _members(members: Sequence[Any], tasks: Mapping[str, Task], *, if_affected: bool) -> Iterator[tuple[str, bool]]:
+    for member in members:
+        if isinstance(member, str) or "name" in member:
+            written = member if isinstance(member, str) else member["name"]
+            names = [written] if written in tasks else matching(written, tasks)
+            if not names:
+                hint = did_you_mean(written, tasks, "Define that task, or take it out of the check.")
+                raise Invalid(f'"{written}" is not a task', hint, "unknown_task")
+        elif member["select"] == "affected":
+            yield from _members(member["of"], tasks, if_affected=True)
+            continue
+        else:
+            names = matching(member["of"][0], tasks)
+            names = [name for name in names if member["select"] == "tasks" or tasks[name].kind == "test"]
+        yield from ((name, if_affected) for name in names)
+
+
+def _env(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    for name, value in env.items():
+        if not name or "=" in name:
+            raise Invalid(f"{name!r} cannot name a variable", 'Write env = {"NAME": "value"}.')
+        values.argument(f"the variable {name[:100]!r}", name + value)
+    return tuple(sorted(env.items()))
+
+
+@cache
+def _timeout(text: str) -> int:
+    try:
+        if 0 < (timeout := parse_duration_ms(text)) <= _WEEK_MS:
+            return timeout
+    except ValueError:
+        pass
+    raise Invalid(f'timeout cannot be "{text}"', 'Write a duration of up to a week, such as "90s" or "1h30m".')
+
+
+@cache
+def _memory(text: str) -> int:
+    try:
+        if 16 * MIB <= (memory := parse_size(text)) <= 64 * TIB:
+            return memory
+    except ValueError:
+        pass
+    raise Invalid(f'memory cannot be "{text}"', 'Write a size of 16MiB or more, such as "512MiB" or "8GiB".')
+
+
+def _service(fields: Mapping[str, Any]) -> Service:
+    ready = () if fields["ready"] is None else values.command("ready", fields["ready"])
+    return Service(values.command("a service's run", fields["run"]), ready, _timeout(fields["timeout"]))
+
+
+def _written_paths(field: str, written: Sequence[str]) -> tuple[str, ...]:
+    paths = set(map(values.repository_path, written))
+    for path in paths:
+        if not path or path.partition("/")[0] == ".git" or "*" in path:
+            hint = "Name files or folders below the root, without wildcards. A folder means all below it."
+            raise Invalid(f'{field} cannot hold "{path or "."}"', hint)
+    return tuple(sorted(path for path in paths if paths.isdisjoint(parents(path))))
+
+
+def _check_command_size(recipe: Recipe) -> None:
+    words = [*recipe.command, *(name + value for name, value in recipe.env)]
+    hint = "Move the commands to a script, and make that an input."
+    if len(words) > MAX_COMMAND_PARTS or sum(map(len, words)) > MAX_COMMAND_SIZE:
+        raise Invalid(f"run and env exceed {MAX_COMMAND_PARTS:,} words or 1 MiB together", hint, "limit")
+    if sum(len(word) for service in recipe.services for word in service.command + service.ready) > (
+        MAX_ARGUMENT_SIZE // 5  # they are quoted into one argument, which can make them five times as long
+    ):
+        raise Invalid(f"the services exceed {MAX_ARGUMENT_SIZE // 5:,} characters", hint, "limit")
+
+
+def _needs(toolchains: Sequence[Any], root: Mapping[str, str] | None, platform: str | None, git: bool) -> Needs:
+    specs = {item["toolchain"] for item in toolchains if "toolchain" in item}
+    hosts = [item["host"] for item in toolchains if "host" in item]
+    for spec in specs:
+        if not _TOOLCHAIN.fullmatch(spec):
+            hint = 'Write a conda-forge package as NAME@VERSION, such as toolchain("go@1.26").'
+            raise Invalid(f'"{spec}" is not a toolchain', hint)
+    if root and not _IMAGE.fullmatch(root["image"]):
+        hint = 'Write "REF@sha256:…": a tag can move. `skopeo inspect docker://REF` gives the digest.'
+        raise Invalid(f'oci_root("{root["image"]}") does not name an image by digest', hint)
+    if root and hosts:
+        raise Invalid("host() and oci_root() both give the root", "Keep one of them.")
+    if git and not root and not hosts and not any(spec.partition("@")[0] == "git" for spec in specs):
+        specs.add("git")
+    return Needs(
+        tuple(sorted(specs)),
+        root["image"] if root else None,
+        tuple(dict.fromkeys(_host_path(path) for paths in hosts for path in paths)) if hosts else None,
+        platform and values.one_of("platform", platform, list(CONDA_SUBDIRS)),
+    )
+
+
+def _host_path(written: str) -> str:
+    path = "/" + posixpath.normpath(written).lstrip("/")
+    taken = (*contract.MOUNT_POINTS, "/etc", "/sys", "/var/tmp", "/run")
+    inside_taken = any(path.startswith(f"{folder}/") for folder in ("/dev", "/proc", "/sys", contract.WORKSPACE))
+    above_taken = any(f"{folder}/".startswith(path.rstrip("/") + "/") for folder in taken)
+    if not written.startswith("/") or ":" in path or "\0" in path or inside_taken or above_taken:
+        raise Invalid(f'host() cannot mount "{written}"', 'Name the folder of a tool, such as "/opt/cuda".')
+    return path

@@ -1,0 +1,16 @@
+"""How much definitions may take. The figures are also in docs/limits.md."""
+
+CPU_LIMIT_S = 5
+WALL_LIMIT_S = 30
+MEMORY_LIMIT = 1 << 30
+MAX_TASKS = 50_000
+MAX_LOAD_DEPTH = 50
+MAX_PRINTS = 1000
+MAX_FILE_SIZE = 16 << 20
+MAX_DECLARED_SIZE = 64 << 20
+"""Of all tasks together, as JSON."""
+MAX_ARGUMENT_SIZE = 100_000
+"""Linux refuses an argument or a variable of more than 128 KiB."""
+MAX_COMMAND_SIZE = 1 << 20
+MAX_COMMAND_PARTS = 2500
+"""Arguments and variables together. Bubblewrap takes 9,000 words, and a variable costs three."""

@@ -1,0 +1,77 @@
+# The names that every definitions file starts with. Types are checked here, values in fields.py.
+
+Task = record(name = str)
+Toolchain = record(toolchain = str)
+Host = record(host = list[str])
+Root = record(image = str)
+Service = record(run = str | list[str], ready = None | str | list[str], timeout = str)
+Literal = record(literal = str)
+Selector = record(select = str, of = list)
+
+def task(
+        name: str,
+        *,
+        run: str | list[str],
+        inputs: list[str | Literal] = [],
+        outputs: list[str] = [],
+        deps: list[str | Task] = [],
+        workdir: str = ".",
+        env: dict[str, str] = {},
+        toolchains: list[Toolchain | Host] = [],
+        root: None | Root = None,
+        services: list[Service] = [],
+        git: bool = False,
+        level: str = "sealed",
+        kind: str = "build",
+        reports: list[str] = [],
+        retries: int = 0,
+        timeout: str = "30m",
+        cpus: int = 1,
+        memory: str = "4GiB",
+        platform: None | str = None) -> Task:
+    _task(call_stack(), [
+        name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind,
+        reports, retries, timeout, cpus, memory, platform,
+    ])
+    return Task(name = name)
+
+def check(
+        name: str,
+        *,
+        tasks: list[str | Task | Selector],
+        required_on: list[str] = [],
+        post_merge: bool = False) -> None:
+    _check(call_stack(), [name, tasks, required_on, post_merge])
+
+def toolchain(spec: str) -> Toolchain:
+    return Toolchain(toolchain = spec)
+
+def host(*, paths: list[str] = []) -> Host:
+    return Host(host = paths)
+
+def oci_root(image: str) -> Root:
+    return Root(image = image)
+
+def service(*, run: str | list[str], ready: None | str | list[str] = None, timeout: str = "60s") -> Service:
+    return Service(run = run, ready = ready, timeout = timeout)
+
+def literal(path: str) -> Literal:
+    return Literal(literal = path)
+
+def glob(patterns: str | list[str | Literal], *, exclude: list[str] = []) -> list[str]:
+    listed = [patterns] if type(patterns) == "string" else patterns
+    return _glob(listed + ["!" + pattern for pattern in exclude])
+
+def read_file(path: str) -> str:
+    return _read_file(path)
+
+# Selectors are lists, so that `tests() + [lint]` works.
+
+def tasks(pattern: str = "*") -> list[Selector]:
+    return [Selector(select = "tasks", of = [pattern])]
+
+def tests(pattern: str = "*") -> list[Selector]:
+    return [Selector(select = "tests", of = [pattern])]
+
+def affected(tasks: list[str | Task | Selector]) -> list[Selector]:
+    return [Selector(select = "affected", of = tasks)]

@@ -1,0 +1,98 @@
+"""Single values in definitions: paths, patterns, names and commands."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+from keyrun.define.limits import MAX_ARGUMENT_SIZE
+from keyrun.model import contract
+from keyrun.model.errors import did_you_mean
+from keyrun.model.task import Patterns
+from keyrun.plan.inputs import alternatives, is_glob
+
+_MAX_PATH = 1024
+_MAX_DEPTH = 100
+_NAME = re.compile(r"(?![-\s])[^\x00-\x1f\x7f#*?]{1,200}(?<!\s)")
+
+
+class Invalid(Exception):
+    """A definition error whose place the caller knows."""
+
+    def __init__(self, message: str, hint: str, code: str = "bad_value") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.code = code
+
+
+def name(text: str) -> str:
+    if not _NAME.fullmatch(text):
+        hint = 'Use 1 to 200 printable characters, without "#", "*", "?", a leading "-" or spaces at the ends.'
+        raise Invalid(f"{text[:200]!r} is not a valid name", hint)
+    return text
+
+
+def repository_path(text: str) -> str:
+    """The root is the empty string."""
+    if not text or "\0" in text or len(text) > _MAX_PATH or text.count("/") > _MAX_DEPTH:
+        raise Invalid(f"{text[:200]!r} is not a path", 'Write a path from the root, or "." for all of it.')
+    if text.startswith("/") or ".." in text.split("/"):
+        hint = 'Write it from the repository\'s root, with no leading "/" and no "..".'
+        raise Invalid(f'"{text}" is not a path inside the repository', hint)
+    path = posixpath.normpath(text)
+    return "" if path == "." else path
+
+
+def patterns(written: Iterable[str | dict[str, str]]) -> Patterns:
+    paths, globs, excludes = [], [], []
+    for item in written:
+        if isinstance(item, dict):
+            paths.append(repository_path(item["literal"]))
+        elif item.startswith("!"):
+            excludes.append(_glob(item[1:]))
+        elif is_glob(item):
+            globs.append(_glob(item))
+        else:
+            paths.append(repository_path(item))
+    return Patterns(tuple(paths), tuple(globs), tuple(excludes))
+
+
+def _glob(text: str) -> str:
+    glob = repository_path(text)
+    if "{" in glob:
+        try:
+            alternatives(glob)
+        except ValueError as error:
+            raise Invalid(f'the pattern "{text}" is too large: {error}', "Use a wildcard.", "limit") from None
+    return glob
+
+
+def command(field: str, written: str | Sequence[str]) -> tuple[str, ...]:
+    argv = (*contract.SHELL, written) if isinstance(written, str) else tuple(written)
+    if not written or not (written if isinstance(written, str) else written[0]).strip():
+        raise Invalid(f"{field} is empty", "Give a shell command, or a list of arguments.")
+    for word in argv:
+        argument(field, word)
+    return argv
+
+
+def argument(field: str, text: str) -> str:
+    if "\0" in text:
+        raise Invalid(f"{field} holds a NUL character", "Take it out: Linux cannot pass one to a program.")
+    if len(text.encode()) > MAX_ARGUMENT_SIZE:
+        hint = "Move the text to a file, and make that an input."
+        raise Invalid(f"{field} is longer than {MAX_ARGUMENT_SIZE:,} bytes", hint, "limit")
+    return text
+
+
+def one_of(field: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        listed = ", ".join(f'"{choice}"' for choice in choices)
+        raise Invalid(f'{field} cannot be "{value}"', did_you_mean(value, choices, f"Use one of {listed}."))
+    return value
+
+
+def within(field: str, value: int, lowest: int, highest: int) -> int:
+    if not lowest <= value <= highest:
+        raise Invalid(f"{field} cannot be {value}", f"Use a number from {lowest} to {highest}.")
+    return value

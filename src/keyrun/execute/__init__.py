@@ -1,0 +1,1 @@
+"""Turning one manifest into a signed result."""

@@ -1,0 +1,20 @@
+"""Readying this machine to run tasks."""
+
+import os
+import threading
+
+from keyrun.model.observer import Observer
+from keyrun.sandbox.launcher import sandbox_owner
+from keyrun.sandbox.namespaces import Namespaces
+from keyrun.sandbox.probe import open_sandbox
+from keyrun.store.store import Store
+from keyrun.toolchains.install import Installer
+
+
+def open_host(store: Store, observer: Observer, cancel: threading.Event) -> tuple[Installer, Namespaces]:
+    os.umask(0o022)  # tasks must find the same modes whoever starts them
+    for folder in (store.scratch, store.layers.folder):
+        os.chmod(folder, 0o755)
+    installer = Installer(store.settings.cache, sandbox_owner(), observer, cancel)
+    mounted = (store.scratch, store.layers.folder, installer.folder)
+    return installer, open_sandbox(mounted, store.scratch, lambda: installer.helper("bubblewrap", "bwrap"))

@@ -1,0 +1,76 @@
+"""Taking a finished task's outputs into the store. Nothing that the task left is trusted or followed."""
+
+import os
+import stat
+from collections.abc import Sequence
+
+from keyrun.model.files import EXECUTABLE, FILE, FOLDER, LINK, File, parents, path_bytes, path_text
+from keyrun.model.ids import Digest
+from keyrun.model.units import format_size
+from keyrun.store.blobs import Blobs
+from keyrun.store.trees import put_tree
+
+MAX_OUTPUT_FILES = 500_000
+_MAX_PATH = 2048
+
+
+class BadOutput(Exception):
+    """Says what is wrong."""
+
+
+def missing(workspace: str, roots: Sequence[str]) -> list[str]:
+    base = os.fsencode(workspace) + b"/"
+    return [root for root in roots if not _is_reachable(base, root)]
+
+
+def collect(blobs: Blobs, workspace: str, roots: Sequence[str], max_size: int) -> Digest:
+    """The roots must not be `missing`. Limits are checked before anything is stored."""
+    base = os.fsencode(workspace) + b"/"
+    found: list[tuple[bytes, int]] = []
+    size = 0
+    pending = [path_bytes(root) for root in roots]
+    while pending:
+        path = pending.pop()
+        if len(path) > _MAX_PATH:
+            raise BadOutput(f'the output "{path_text(path[:80])}…" has a path of more than {_MAX_PATH} bytes')
+        info = _readable(base + path)
+        found.append((path, info.st_mode))
+        if stat.S_ISDIR(info.st_mode):
+            pending += [path + b"/" + name for name in os.listdir(base + path)]
+        elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
+            size += info.st_size
+        else:
+            raise BadOutput(f'the output "{path_text(path)}" is a pipe, socket or device, which cannot be stored')
+        if size > max_size:
+            raise BadOutput(f"the outputs exceed {format_size(max_size)}; KEYRUN_MAX_OUTPUT_SIZE raises the limit")
+        if len(found) + len(pending) > MAX_OUTPUT_FILES:
+            raise BadOutput(f"the outputs hold more than {MAX_OUTPUT_FILES:,} files; pack them into an archive")
+    return put_tree(blobs, [_store(blobs, base, path, mode) for path, mode in found])
+
+
+def _store(blobs: Blobs, base: bytes, path: bytes, mode: int) -> File:
+    if stat.S_ISDIR(mode):
+        return File(path_text(path), FOLDER, "")
+    if stat.S_ISLNK(mode):
+        target = os.readlink(base + path)
+        return File(path_text(path), LINK, blobs.put(target), len(target))
+    return File(path_text(path), EXECUTABLE if mode & stat.S_IXUSR else FILE, *blobs.put_file(base + path))
+
+
+def _is_reachable(base: bytes, root: str) -> bool:
+    try:
+        folders = ["", *reversed(list(parents(root)))]
+        if all(stat.S_ISDIR(_readable(base + path_bytes(folder)).st_mode) for folder in folders):
+            return os.path.lexists(base + path_bytes(root))
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def _readable(path: bytes) -> os.stat_result:
+    """A task may have taken away our permission to read what it wrote."""
+    info = os.lstat(path)
+    needed = 0o500 if stat.S_ISDIR(info.st_mode) else 0o400 if stat.S_ISREG(info.st_mode) else 0
+    if info.st_mode & needed != needed:
+        os.chmod(path, stat.S_IMODE(info.st_mode) | needed)
+    return info

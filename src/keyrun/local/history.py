@@ -1,0 +1,86 @@
+"""`keyrun runs`, and finding the run and task that a command is about."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from keyrun.local.session import Session
+from keyrun.model.errors import UsageError, did_you_mean
+from keyrun.model.ids import GitId
+from keyrun.model.results import Execution, Status, TaskRun, count
+from keyrun.store.history import RunRecord
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    run: str
+    status: Status
+    counts: dict[str, int]
+    commit: GitId | None
+    tree: GitId
+    targets: list[str]
+    started_at: str
+    duration_s: float | None
+
+
+@dataclass(frozen=True)
+class Runs:
+    runs: list[RunSummary]
+
+
+@dataclass(frozen=True)
+class RunDetail(RunSummary):
+    tasks: list[TaskRun]
+
+
+def list_runs(session: Session, limit: int) -> Runs:
+    return Runs([_summary(session, run) for run in session.store.history.runs(session.checkout, limit)])
+
+
+def show_run(session: Session, run_id: str | None) -> RunDetail:
+    run = _find_run(session, run_id)
+    return RunDetail(**vars(_summary(session, run)), tasks=list(session.store.history.tasks(run).values()))
+
+
+def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecord, TaskRun]:
+    """With no ID, the latest run that had the task."""
+    history = session.store.history
+    name = name.encode(errors="backslashreplace").decode()
+    run = (None if run_id else history.latest_run_of(session.checkout, name)) or _find_run(session, run_id)
+    tasks = history.tasks(run)
+    if name not in tasks:
+        hint = did_you_mean(name, tasks, f"Run it first, or see that run's tasks with `keyrun runs show {run.id}`.")
+        raise UsageError("unknown_task", f'run {run.id} has no task "{name}"', hint)
+    return run, tasks[name]
+
+
+def execution_of(session: Session, task: TaskRun) -> Execution | None:
+    return session.store.results.execution(task.execution) if task.execution else None
+
+
+def never_executed(run: RunRecord, task: TaskRun, what: str) -> UsageError:
+    why = task.message or task.status.lower()
+    message = f'task "{task.task}" has no {what} in run {run.id}: {why}'
+    return UsageError(f"no_{what}", message, "Run it again, or name another run with --run.")
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _find_run(session: Session, run_id: str | None) -> RunRecord:
+    history = session.store.history
+    if run_id is None:
+        if runs := history.runs(session.checkout, 1):
+            return runs[0]
+        raise UsageError("no_runs", "this repository has no run yet", "Start one with `keyrun run`.")
+    if run := history.run(run_id.encode(errors="backslashreplace").decode()):
+        return run
+    raise UsageError("unknown_run", f'there is no run "{run_id}"', "`keyrun runs list` shows the runs.")
+
+
+def _summary(session: Session, run: RunRecord) -> RunSummary:
+    counts = run.counts or count(list(session.store.history.tasks(run).values()))
+    duration_s = run.duration_s and round(run.duration_s, 3)
+    return RunSummary(
+        run.id, run.status, counts, run.commit, run.tree, run.targets, timestamp(run.started_at), duration_s
+    )

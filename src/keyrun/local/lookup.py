@@ -1,0 +1,94 @@
+"""Looking keys up in the store, and saying why one is not there. Any doubt is a miss."""
+
+from collections.abc import Mapping, Sequence, Set
+from functools import cached_property
+
+from keyrun.local.project import Project
+from keyrun.model.ids import Digest, Key
+from keyrun.model.results import Reason, Result
+from keyrun.model.task import Task
+from keyrun.plan.manifest import Manifest
+from keyrun.store.blobs import BadBlob
+from keyrun.store.history import Latest
+from keyrun.store.trees import EMPTY_TREE, check_tree
+
+
+class Lookup:
+    def __init__(self, project: Project, rerun: Set[str] = frozenset()) -> None:
+        self._project = project
+        self._session = project.session
+        self._store = project.session.store
+        self._rerun = rerun
+        self._lost: dict[Key, Reason] = {}
+
+    @cached_property
+    def latest(self) -> dict[str, Latest]:
+        """As it stood before this run."""
+        return self._store.history.latest(self._session.checkout)
+
+    def may_reuse(self, task: Task) -> bool:
+        return task.recipe.level != "open" and task.name not in self._rerun
+
+    def results(self, keyed: Sequence[tuple[Task, Key]]) -> dict[str, Result]:
+        """By task name: the hits among these."""
+        keyed = [(task, key) for task, key in keyed if self.may_reuse(task)]
+        stored = self._store.results.look_up([key for _, key in keyed])
+        return {
+            task.name: stored[key] for task, key in keyed if key in stored and self._is_whole(task, key, stored[key])
+        }
+
+    def reasons(self, task: Task, key: Key | None, outputs: Mapping[str, Digest]) -> tuple[Reason, ...]:
+        """`key` is None while a dependency is missing from `outputs`."""
+        from keyrun.plan.reasons import differences
+
+        reasons = []
+        if task.recipe.level == "open":
+            reasons.append(Reason("uncached", "open", "open tasks always run"))
+        elif task.name in self._rerun:
+            reasons.append(Reason("uncached", "rerun", "--rerun was given"))
+        elif key and (earlier := self._what_became_of(task, key)):
+            reasons.append(earlier)
+
+        deps = {dep: outputs.get(dep) for dep in task.deps}
+        latest = self.latest.get(task.name)
+        if latest and latest.key != key and (old := self._manifest(latest.key)):
+            new = self._project.manifest(task, filter(None, deps.values()))
+            reasons += differences(old, new, deps, task.needs.toolchains, self._session.objects)
+            return tuple(reasons)
+        if not reasons:
+            what = "its last manifest is no longer stored" if latest else "it has not run in this checkout"
+            reasons.append(Reason("evicted" if latest else "new", task.name, what))
+        reasons += [Reason("upstream", dep, "it has to run first") for dep, known in deps.items() if not known]
+        return tuple(reasons)
+
+    def _is_whole(self, task: Task, key: Key, result: Result) -> bool:
+        try:
+            if result.outputs != EMPTY_TREE:
+                check_tree(self._store.blobs, result.outputs)
+        except BadBlob as error:
+            problem = "damaged" if error.damaged else "missing"
+            self._session.observer.warning(f'the stored outputs of "{task.name}" are {problem}; it will run again')
+            self._lost[key] = Reason("evicted", task.name, f"its stored outputs were {problem}")
+            self._store.results.forget(key, result.execution)
+            return False
+        return True
+
+    def _what_became_of(self, task: Task, key: Key) -> Reason | None:
+        if key in self._lost:
+            return self._lost[key]
+        latest = self.latest.get(task.name)
+        if latest and latest.key == key:
+            failed = latest.failed
+        elif execution := self._store.results.latest_verdict(key):
+            failed = execution.verdict == "code"
+        else:
+            return None
+        if failed:
+            return Reason("failed_before", task.name, "only passes are reused")
+        return Reason("evicted", task.name, "its result is no longer stored")
+
+    def _manifest(self, key: Key) -> Manifest | None:
+        try:
+            return Manifest.decode(self._store.blobs.read(key))
+        except BadBlob:
+            return None

@@ -1,0 +1,68 @@
+"""`keyrun plan`: what a run would do, and why."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from keyrun.local.lookup import Lookup
+from keyrun.local.selection import Changes, Selected
+from keyrun.local.session import Session
+from keyrun.model.ids import Digest, Fingerprint, GitId, Key
+from keyrun.model.results import Reason
+from keyrun.plan.scheduler import Frontier
+
+State = Literal["hit", "joined", "run", "pending"]
+
+
+class PlannedTask(NamedTuple):
+    task: str
+    kind: str
+    state: State
+    key: Key | None
+    fingerprint: Fingerprint
+    reasons: tuple[Reason, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    counts: dict[str, int]
+    tasks: list[PlannedTask]
+    commit: GitId | None
+    tree: GitId
+    changes: Changes | None
+
+
+def plan(session: Session, targets: Sequence[str], *, rev: str | None, base: str | None) -> Plan:
+    selected = Selected(session, targets, rev, base)
+    project, tasks = selected.project, selected.tasks
+    lookup = Lookup(project)
+    keys: dict[str, Key] = {}
+    outputs: dict[str, Digest] = {}
+    frontier = Frontier(tasks)
+    while names := frontier.take():
+        keys.update((name, project.key(tasks[name], outputs)) for name in names)
+        for name, result in lookup.results([(tasks[name], keys[name]) for name in names]).items():
+            outputs[name] = result.outputs
+            frontier.passed(name)
+
+    planned = []
+    fingerprints = project.fingerprints(tasks)
+    for name, task in tasks.items():
+        key = keys.get(name)
+        if name in outputs:
+            planned.append(PlannedTask(name, task.kind, "hit", key, fingerprints[name], ()))
+            continue
+        state: State = "pending"
+        if key:
+            state = "joined" if lookup.may_reuse(task) and session.store.is_claimed(key) else "run"
+        planned.append(PlannedTask(name, task.kind, state, key, fingerprints[name], lookup.reasons(task, key, outputs)))
+    states = Counter(task.state for task in planned)
+    counts = {
+        "tasks": len(planned),
+        "hit": states["hit"],
+        "joined": states["joined"],
+        "to_run": states["run"],
+        "pending": states["pending"],
+    }
+    return Plan(counts, planned, project.commit, project.tree, selected.changes())

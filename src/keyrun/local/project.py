@@ -1,0 +1,150 @@
+"""One tree of the repository, with its definitions and the keys that follow from them."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Self
+
+from keyrun.define.load import load_definitions
+from keyrun.define.tree import DefinitionsTree
+from keyrun.local.session import Session
+from keyrun.model.environment import Environment
+from keyrun.model.errors import DefinitionError, Location
+from keyrun.model.files import FOLDER, SUBMODULE, Selection, parents
+from keyrun.model.ids import Digest, Fingerprint, GitId, Key
+from keyrun.model.task import Definitions, Needs, Patterns, Task
+from keyrun.plan import manifest
+from keyrun.plan.inputs import Selector, folders_read
+from keyrun.plan.manifest import EnvironmentId, Manifest
+from keyrun.toolchains import lock
+from keyrun.toolchains.resolve import Resolver
+
+_MAX_WARNINGS = 10
+
+
+class Project:
+    def __init__(self, session: Session, tree: GitId, commit: GitId | None) -> None:
+        self.session = session
+        self.tree = tree
+        self.commit = commit
+        """None for the working tree."""
+        self._selector = Selector(session.objects, tree)
+        self._files = DefinitionsTree(self._selector, session.objects)
+        self._environments: dict[Needs, tuple[Environment, EnvironmentId]] = {}
+        self._selections: dict[Patterns, tuple[Selection, list[str]]] = {}
+        self._own: dict[str, bytes] = {}
+
+    @classmethod
+    def open(cls, session: Session, rev: str | None) -> Self:
+        if rev is not None:
+            return cls.at(session, session.repository.commit(rev))
+        from keyrun.source.snapshot import snapshot
+
+        return cls(session, snapshot(session.repository, session.store.scratch, session.new_objects), None)
+
+    @classmethod
+    def at(cls, session: Session, commit: GitId) -> Self:
+        return cls(session, session.objects.tree_of(commit), commit)
+
+    @cached_property
+    def definitions(self) -> Definitions:
+        try:
+            return load_definitions(self._files, self._selector, self.session.store, self.session.observer)
+        except DefinitionError as error:
+            raise self.with_source(error) from None
+
+    @cached_property
+    def lock(self) -> lock.Lock | None:
+        node = self._selector.node(lock.PATH)
+        try:
+            return lock.parse(self.session.objects.read(node[1])) if node else None
+        except DefinitionError as error:
+            raise self.with_source(error) from None
+
+    def with_source(self, error: DefinitionError) -> DefinitionError:
+        if error.at and error.at.line:
+            error.source_line = self._files.source_line(error.at.path, error.at.line)
+        return error
+
+    def prepare(self, tasks: Iterable[Task], resolver: Resolver) -> None:
+        """Resolves all that the tasks' keys need, apart from their dependencies' outputs."""
+        tasks = [task for task in tasks if task.name not in self._own]
+        self._load_folders({folder for task in tasks for folder in folders_read(task.inputs)})
+        for task in tasks:
+            if task.inputs not in self._selections:
+                self._selections[task.inputs] = self._selector.select(task.inputs)
+            if task.needs not in self._environments:
+                try:
+                    environment = resolver.environment(task, self.lock)
+                except DefinitionError as error:
+                    raise self.with_source(error) from None
+                self._environments[task.needs] = environment, manifest.identify(environment)
+            self._own[task.name] = manifest.encode_own(self.manifest(task, ()))
+
+    def check_inputs(self, tasks: Iterable[Task]) -> None:
+        """No input may match nothing in silence. The tasks must have been prepared."""
+        unmatched: dict[str, Task] = {}
+        for task in tasks:
+            for pattern in self._selections[task.inputs][1]:
+                if pattern in task.inputs.paths:
+                    raise self._missing_input(task, pattern)
+                unmatched.setdefault(pattern, task)
+        ignored = self.session.repository.ignored(list(unmatched)) if unmatched else set()
+        for pattern, task in unmatched.items():
+            if pattern in ignored:
+                raise self._missing_input(task, pattern)
+        for pattern, task in list(unmatched.items())[:_MAX_WARNINGS]:
+            self.session.observer.warning(f'{_place(task.at)}: task "{task.name}": "{pattern}" matches no file')
+        if self.commit is None:
+            self._warn_of_dirty_submodules()
+
+    def environment(self, task: Task) -> Environment:
+        return self._environments[task.needs][0]
+
+    def manifest(self, task: Task, dep_outputs: Iterable[Digest]) -> Manifest:
+        inputs = self._selections[task.inputs][0]
+        return Manifest(task.recipe, self._environments[task.needs][1], inputs, manifest.sorted_deps(dep_outputs))
+
+    def key(self, task: Task, outputs: Mapping[str, Digest]) -> Key:
+        return manifest.key_of(self._own[task.name], [outputs[dep] for dep in task.deps])
+
+    def fingerprints(self, tasks: Mapping[str, Task]) -> dict[str, Fingerprint]:
+        found: dict[str, Fingerprint] = {}
+        for name, task in tasks.items():
+            found[name] = manifest.fingerprint_of(self._own[name], [found[dep] for dep in task.deps])
+        return found
+
+    def _load_folders(self, folders: set[str]) -> None:
+        """One request to git for each depth, rather than one for each folder."""
+        by_depth: dict[int, list[str]] = {}
+        for folder in folders.union(*map(parents, folders)):
+            by_depth.setdefault(folder.count("/"), []).append(folder)
+        for depth in sorted(by_depth):
+            nodes = map(self._selector.node, by_depth[depth])
+            self.session.objects.load_trees([node[1] for node in nodes if node and node[0] == FOLDER])
+
+    def _missing_input(self, task: Task, pattern: str) -> DefinitionError:
+        if self._selector.node(pattern):
+            problem, hint = ("is excluded by a pattern with !", "Exclusions always win, so narrow that pattern.")
+        elif self.session.repository.ignored([pattern]):
+            problem = "is ignored by git, so it cannot be an input"
+            hint = "Commit it with `git add -f`, or make it an output of a task in deps."
+        else:
+            problem, hint = "matches no file", self._files.suggest(pattern)
+        tasks = self.definitions.tasks
+        if any(pattern in tasks[dep].recipe.outputs for dep in task.deps):
+            hint = "Take it out of inputs: a dependency's outputs are there without being listed."
+        message = f'task "{task.name}": the input "{pattern}" {problem}'
+        return self.with_source(DefinitionError("missing_input", message, hint, task.at))
+
+    def _warn_of_dirty_submodules(self) -> None:
+        from keyrun.source.snapshot import changed_submodules
+
+        if self._selector.node(".gitmodules"):
+            for path in changed_submodules(self.session.repository):
+                if (node := self._selector.node(path)) and node[0] == SUBMODULE:
+                    message = f'tasks see the submodule "{path}" at its commit, without its uncommitted changes'
+                    self.session.observer.warning(message)
+
+
+def _place(at: Location) -> str:
+    return f"{at.path}:{at.line}"

@@ -1,0 +1,73 @@
+"""`keyrun repro`: a shell, or a command, in the sandbox that a task had."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from keyrun.execute.executor import Executor, Work
+from keyrun.execute.workspace import CannotStart
+from keyrun.local.history import execution_of, find_task, never_executed
+from keyrun.local.lookup import Lookup
+from keyrun.local.selection import Selected
+from keyrun.local.session import Session
+from keyrun.model.environment import Environment
+from keyrun.model.errors import UsageError, did_you_mean
+from keyrun.model.ids import Digest, Key
+from keyrun.plan.manifest import Manifest
+from keyrun.source.files import SourceFiles
+from keyrun.toolchains import host
+
+
+@dataclass(frozen=True)
+class Repro:
+    task: str
+    key: Key
+    exit_code: int
+
+
+def repro(session: Session, name: str, run_id: str | None, command: Sequence[str], stdout: int) -> Repro:
+    """A task that has never run is taken from the working tree."""
+    has_run = run_id or session.store.history.latest_run_of(session.checkout, name)
+    work = _as_it_ran(session, name, run_id) if has_run else _as_it_would_run(session, name)
+    root = work.environment.root
+    if root.kind == "host" and host.fingerprint(root.host_paths) != root.digest:
+        session.observer.warning("this host's tools have changed since the task ran")
+    extra_env = {}
+    if not command:
+        command = ("sh",) if root.kind == "oci" else ("bash", "--norc")
+        extra_env = {"PS1": "repro:$PWD$ ", "TERM": os.environ.get("TERM", "xterm")}
+        session.observer.entering(name, work.manifest.recipe.command)
+    sources = SourceFiles(session.repository, session.objects)
+    with closing(Executor(session.store, sources, session.new_objects, session.observer, session.cancel)) as executor:
+        try:
+            return Repro(name, work.manifest.key, executor.attach(work, command, extra_env, stdout))
+        except CannotStart as error:
+            raise UsageError("cannot_start", f'task "{name}": {error}', "Mend the definitions.") from None
+
+
+def _as_it_ran(session: Session, name: str, run_id: str | None) -> Work:
+    run, task = find_task(session, name, run_id)
+    execution = execution_of(session, task)
+    if execution is None:
+        raise never_executed(run, task, "sandbox")
+    read = session.store.blobs.read
+    return Work(Manifest.decode(read(execution.key)), Environment.decode(read(execution.environment)), "build", None)
+
+
+def _as_it_would_run(session: Session, name: str) -> Work:
+    selected = Selected(session, [name], None, None)
+    project, lookup = selected.project, Lookup(selected.project)
+    if name not in selected.tasks:
+        hint = did_you_mean(name, selected.tasks, "Name one task.")
+        raise UsageError("unknown_task", f'"{name}" is not a task', hint)
+    outputs: dict[str, Digest] = {}
+    for task in list(selected.tasks.values())[:-1]:
+        result = lookup.results([(task, project.key(task, outputs))]).get(task.name)
+        if result is None:
+            message = f'task "{name}" needs the outputs of "{task.name}", which has no stored result'
+            raise UsageError("no_sandbox", message, "Run the task first.")
+        outputs[task.name] = result.outputs
+    task = selected.tasks[name]
+    manifest = project.manifest(task, [outputs[dep] for dep in task.deps])
+    return Work(manifest, project.environment(task), task.kind, project.tree)

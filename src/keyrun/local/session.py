@@ -1,0 +1,78 @@
+"""What every operation starts from: the store, the repository and someone to tell."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeVar
+
+from keyrun.db.connection import is_damage, set_aside
+from keyrun.model.environment import Package
+from keyrun.model.observer import Observer
+from keyrun.source.objects import Objects
+from keyrun.source.repository import Repository
+from keyrun.store.disk import as_machine_error
+from keyrun.store.settings import read_settings
+from keyrun.store.store import RECORDS, Store
+
+T = TypeVar("T")
+
+
+class Session:
+    def __init__(self, store: Store, folder: str, observer: Observer) -> None:
+        self.store = store
+        self.folder = folder
+        self.observer = observer
+        self.cancel = threading.Event()
+        self.new_objects = os.path.join(store.scratch, "objects")
+        """Where a snapshot of the working tree puts what the repository lacks."""
+
+    @cached_property
+    def repository(self) -> Repository:
+        return Repository(self.folder)
+
+    @cached_property
+    def objects(self) -> Objects:
+        os.makedirs(self.new_objects, exist_ok=True)
+        return Objects(self.repository, [self.new_objects, self.store.git_objects])
+
+    @cached_property
+    def checkout(self) -> str:
+        """What history is kept under. Each clone and each worktree has its own."""
+        return os.fsencode(self.repository.git_dir).decode(errors="backslashreplace")
+
+    def solve(self, toolchains: list[str], platform: str) -> tuple[Package, ...]:
+        from keyrun.toolchains.conda import Conda
+
+        os.makedirs(self.store.settings.cache, mode=0o700, exist_ok=True)
+        return Conda(self.store.settings.cache, self.observer, self.cancel).solve(toolchains, platform)
+
+    def close(self) -> None:
+        if "objects" in vars(self):
+            self.objects.close()
+
+
+def in_session(folder: str, observer: Observer, operation: Callable[[Session], T]) -> T:
+    """Damaged records cost their results, but not the operation: it starts again on new ones."""
+    settings = read_settings()
+
+    def attempt() -> T:
+        with Store(settings) as store:
+            session = Session(store, folder, observer)
+            try:
+                return operation(session)
+            finally:
+                session.close()
+
+    try:
+        try:
+            return attempt()
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            kept = set_aside(os.path.join(settings.home, RECORDS))
+            observer.warning(f"the records were damaged ({error}); starting new ones, and keeping the old as {kept}")
+            return attempt()
+    except (OSError, sqlite3.DatabaseError) as error:
+        raise as_machine_error(error, settings.home) from error

@@ -1,0 +1,1 @@
+"""Frozen values and the error family. No I/O."""

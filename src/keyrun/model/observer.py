@@ -1,0 +1,31 @@
+"""How long operations tell a front what is going on."""
+
+from collections.abc import Sequence
+
+from keyrun.model.results import Reason, TaskRun
+
+
+class Observer:
+    """Ignores everything. Methods may be called from any thread."""
+
+    def warning(self, message: str) -> None: ...
+
+    def preparing(self, label: str, done: int = 0, total: int | None = None) -> None:
+        """A toolchain or an image is on its way; the numbers are bytes."""
+
+    def prepared(self, label: str) -> None: ...
+
+    def planned(self, tasks: int) -> None: ...
+
+    def hits(self, count: int) -> None: ...
+
+    def waiting(self, task: str) -> None:
+        """Another execution of the task's key is under way."""
+
+    def started(self, task: str, reasons: Sequence[Reason]) -> None: ...
+
+    def finished(self, task: TaskRun, log_tail: bytes) -> None:
+        """A task that was not a hit has ended. The tail is given for failures only."""
+
+    def entering(self, task: str, command: Sequence[str]) -> None:
+        """A shell is about to open in the sandbox of a task that has this command."""

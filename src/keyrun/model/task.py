@@ -1,0 +1,77 @@
+"""Tasks and checks, as the definitions declare them.
+
+Values that exist once per task are named tuples: a plan builds tens of thousands of them.
+"""
+
+from typing import Literal, NamedTuple
+
+from keyrun.model.errors import Location
+
+Level = Literal["sealed", "open"]
+Kind = Literal["build", "test", "lint"]
+
+
+class Service(NamedTuple):
+    command: tuple[str, ...]
+    ready: tuple[str, ...]
+    timeout_ms: int
+
+
+class Recipe(NamedTuple):
+    """The part of a task that enters its key exactly as it was declared."""
+
+    command: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
+    workdir: str
+    level: Level
+    timeout_ms: int
+    cpus: int
+    memory: int
+    retries: int
+    services: tuple[Service, ...]
+    outputs: tuple[str, ...]
+    reports: tuple[str, ...]
+    git: bool
+
+
+class Patterns(NamedTuple):
+    """Which files of the repository to take."""
+
+    paths: tuple[str, ...] = ()
+    globs: tuple[str, ...] = ()
+    excludes: tuple[str, ...] = ()
+
+
+class Needs(NamedTuple):
+    """What a task asks to run on. It is resolved to an Environment."""
+
+    toolchains: tuple[str, ...] = ()
+    image: str | None = None
+    host_paths: tuple[str, ...] | None = None
+    """None unless the task uses host()."""
+    platform: str | None = None
+
+
+class Task(NamedTuple):
+    name: str
+    kind: Kind
+    at: Location
+    recipe: Recipe
+    inputs: Patterns
+    needs: Needs
+    deps: tuple[str, ...]
+
+
+class Check(NamedTuple):
+    name: str
+    at: Location
+    always: tuple[str, ...]
+    if_affected: tuple[str, ...]
+    required_on: tuple[str, ...]
+    post_merge: bool
+
+
+class Definitions(NamedTuple):
+    tasks: dict[str, Task]
+    """By name. Every task comes after its dependencies."""
+    checks: dict[str, Check]

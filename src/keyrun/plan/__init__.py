@@ -1,0 +1,1 @@
+"""Inputs, keys, the graph, reasons and the scheduler. No I/O."""

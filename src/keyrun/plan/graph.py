@@ -1,0 +1,76 @@
+"""The task graph: order, closure and what a target names."""
+
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence, Set
+
+from keyrun.model.errors import DefinitionError, UsageError, did_you_mean
+from keyrun.model.ids import Fingerprint
+from keyrun.model.task import Definitions, Task
+
+
+def in_dependency_order(tasks: Mapping[str, Task]) -> dict[str, Task]:
+    """Refuses unknown dependencies and cycles."""
+    ordered: dict[str, Task] = {}
+    for first in tasks.values():
+        trail = {first.name: iter(first.deps)}
+        while trail:
+            name = next(reversed(trail))
+            dep = next((dep for dep in trail[name] if dep not in ordered), None)
+            if dep is None:
+                ordered[name] = tasks[name]
+                trail.popitem()
+            elif dep not in tasks:
+                hint = did_you_mean(dep, tasks.keys() - {name}, "Define that task, or take it out of deps.")
+                message = f'task "{name}" depends on "{dep}", which is not a task'
+                raise DefinitionError("unknown_task", message, hint, tasks[name].at)
+            elif dep in trail:
+                names = list(trail)
+                cycle = " -> ".join([*names[names.index(dep) :], dep])
+                hint = "Take one of these dependencies out of deps."
+                raise DefinitionError("cycle", f"tasks depend on each other: {cycle}", hint, tasks[dep].at)
+            else:
+                trail[dep] = iter(tasks[dep].deps)
+    return ordered
+
+
+def with_dependencies(tasks: Mapping[str, Task], names: Iterable[str]) -> dict[str, Task]:
+    needed = set(names)
+    for task in reversed(list(tasks.values())):
+        if task.name in needed:
+            needed.update(task.deps)
+    return {name: task for name, task in tasks.items() if name in needed}
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+
+
+def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[set[str], set[str]]:
+    """Returns the tasks that are wanted in any case, and those wanted only if affected."""
+    tasks, checks = definitions
+    if not targets:
+        return {name for name, task in tasks.items() if task.recipe.level != "open"}, set()
+    always: set[str] = set()
+    if_affected: set[str] = set()
+    for target in targets:
+        if target in tasks:
+            always.add(target)
+        elif check := checks.get(target):
+            always.update(check.always)
+            # After a merge, hits do the skipping: else a docs commit on top of a red one would pass.
+            (always if check.post_merge else if_affected).update(check.if_affected)
+        elif matched := matching(target, tasks):
+            always.update(matched)
+        else:
+            hint = did_you_mean(target, [*tasks, *checks], "`keyrun plan '*'` lists every task.")
+            raise UsageError("unknown_target", f'no task or check matches "{target}"', hint)
+    return always, if_affected - always
+
+
+def affected(tasks: Mapping[str, Task], now: Mapping[str, Fingerprint], at_base: Mapping[str, Fingerprint]) -> Set[str]:
+    """An open task can change with no commit, and so can all that is built on it."""
+    found: set[str] = set()
+    for name, task in tasks.items():
+        if task.recipe.level == "open" or now[name] != at_base.get(name) or not found.isdisjoint(task.deps):
+            found.add(name)
+    return found

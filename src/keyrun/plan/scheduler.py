@@ -1,0 +1,89 @@
+"""Which task may be looked up next, and which miss gets the machine. It starts nothing itself."""
+
+import heapq
+from collections.abc import Mapping, Set
+from typing import NamedTuple
+
+from keyrun.model.task import Task
+
+UNKNOWN_DURATION_S = 1.0
+
+Priority = tuple[bool, float]
+"""Lower starts first."""
+
+
+class Capacity(NamedTuple):
+    cpus: int
+    memory: int
+
+
+def priorities(
+    tasks: Mapping[str, Task], failed_before: Set[str], durations_s: Mapping[str, float]
+) -> dict[str, Priority]:
+    """First what failed last time, with all that it needs; then the longest path still to go."""
+    urgent = set(failed_before)
+    path_after = dict.fromkeys(tasks, 0.0)
+    ranked = {}
+    for task in reversed(list(tasks.values())):
+        path = path_after[task.name] + durations_s.get(task.name, UNKNOWN_DURATION_S)
+        ranked[task.name] = (task.name not in urgent, -path)
+        for dep in task.deps:
+            path_after[dep] = max(path_after[dep], path)
+        if task.name in urgent:
+            urgent.update(task.deps)
+    return ranked
+
+
+class Frontier:
+    """Releases each task once all of its dependencies have passed."""
+
+    def __init__(self, tasks: Mapping[str, Task]) -> None:
+        self._waiting_for = {name: len(task.deps) for name, task in tasks.items()}
+        self._released = [name for name, task in tasks.items() if not task.deps]
+        self._dependents: dict[str, list[str]] = {name: [] for name in tasks}
+        for name, task in tasks.items():
+            for dep in task.deps:
+                self._dependents[dep].append(name)
+
+    def take(self) -> list[str]:
+        released, self._released = self._released, []
+        return released
+
+    def passed(self, name: str) -> None:
+        for dependent in self._dependents[name]:
+            self._waiting_for[dependent] -= 1
+            if not self._waiting_for[dependent]:
+                self._released.append(dependent)
+
+
+class Queue:
+    """Admits misses in order of priority, while their cpus and memory fit.
+
+    Nothing overtakes a task that waits for room, so large tasks do not starve. A task that is
+    larger than the machine runs alone.
+    """
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._waiting: list[tuple[Priority, int, str, Capacity]] = []
+        self._admitted: dict[str, Capacity] = {}
+        self._arrivals = 0
+
+    def add(self, task: Task, priority: Priority) -> None:
+        self._arrivals += 1
+        demand = Capacity(task.recipe.cpus, task.recipe.memory)
+        heapq.heappush(self._waiting, (priority, self._arrivals, task.name, demand))
+
+    def admit(self) -> str | None:
+        if not self._waiting:
+            return None
+        *_, name, demand = self._waiting[0]
+        totals = map(sum, zip(demand, *self._admitted.values(), strict=True))
+        if self._admitted and any(total > room for total, room in zip(totals, self._capacity, strict=True)):
+            return None
+        heapq.heappop(self._waiting)
+        self._admitted[name] = demand
+        return name
+
+    def release(self, name: str) -> None:
+        del self._admitted[name]

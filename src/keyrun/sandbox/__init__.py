@@ -1,0 +1,1 @@
+"""Running one command in isolation, within limits."""

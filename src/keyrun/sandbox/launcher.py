@@ -1,0 +1,114 @@
+"""Starting bubblewrap: never as root, and never so that it can outlive us."""
+
+import ctypes
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from keyrun.model.errors import MachineError
+from keyrun.store.folders import Owner
+
+UNPRIVILEGED_ID = 65533
+"""No distribution gives this ID to a service, as they do 65534, and containers still map it."""
+
+_VIEW = "/run/keyrun-sandbox"
+_CLONE_NEWNS = 0x20000
+_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_PR_SET_CHILD_SUBREAPER = 36
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def sandbox_owner() -> Owner:
+    """Who must own the files that tasks use."""
+    return UNPRIVILEGED_ID if os.geteuid() == 0 else None
+
+
+class Launcher:
+    """All sandboxes start from one thread, for three reasons.
+
+    Bubblewrap dies with the thread that started it. A fork briefly holds open the scripts that
+    other threads are writing, which then cannot be executed; taking turns waits that out. And
+    under root, that thread alone has a mount namespace in which the unprivileged user can reach
+    our private folders.
+    """
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._owner = sandbox_owner()
+        self._thread = ThreadPoolExecutor(1, "launcher")
+        self._views: dict[str, str] = {}
+        # Bubblewrap leaves the sandbox's first process an orphan. As its parent, we learn when all
+        # of the sandbox is gone and what it used.
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        # Until its set-up ends, a sandbox is not yet tied to our life. If we are killed in that
+        # moment, this guard sees its input close and ends the process group that it leads.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL, cwd="/", process_group=0,
+        )  # fmt: skip
+        if self._owner is not None:
+            try:
+                self._thread.submit(self._enter_mount_namespace, folders).result()
+            except OSError as error:
+                self.close()
+                raise MachineError(
+                    "sandbox_unavailable",
+                    f"as root, keyrun needs a mount namespace to start tasks as an ordinary user: {error}",
+                    "Run keyrun as an ordinary user. `keyrun doctor` says what else this host needs.",
+                ) from None
+
+    def reachable(self, path: str) -> str:
+        """The name by which bubblewrap finds a path inside one of the folders given at the start."""
+        for folder, view in self._views.items():
+            if path.startswith(folder) and path[len(folder) : len(folder) + 1] in ("", "/"):
+                return view + path[len(folder) :]
+        return path
+
+    def expose(self, folder: str) -> str:
+        """Makes one more folder reachable."""
+        if self._owner is not None:
+            self._thread.submit(self._bind, folder).result()
+        return self.reachable(folder)
+
+    def start(
+        self, argv: Sequence[str], take_terminal: Callable[[], object] | None = None, **streams: Any
+    ) -> subprocess.Popen[bytes]:
+        options: dict[str, Any] = {"env": {}, "cwd": "/", "umask": 0o022, **streams}
+        if self._owner is not None:
+            options |= {"user": self._owner, "group": self._owner, "extra_groups": []}
+        if take_terminal:
+            options |= {"start_new_session": True, "preexec_fn": take_terminal}
+        else:
+            options["process_group"] = self._guard.pid
+        return self._thread.submit(lambda: subprocess.Popen(argv, **options)).result()
+
+    def close(self) -> None:
+        self._guard.communicate()
+        self._thread.shutdown()
+
+    def _enter_mount_namespace(self, folders: Sequence[str]) -> None:
+        _checked(_libc.unshare(_CLONE_NEWNS))
+        _mount(None, "/", None, _MS_REC | _MS_SLAVE)
+        os.makedirs(_VIEW, exist_ok=True)
+        _mount("tmpfs", _VIEW, "tmpfs", 0)
+        for folder in folders:
+            self._bind(folder)
+
+    def _bind(self, folder: str) -> None:
+        if folder not in self._views:
+            view = f"{_VIEW}/{len(self._views)}"
+            os.mkdir(view)
+            _mount(folder, view, None, _MS_BIND | _MS_REC)
+            self._views = {folder: view} | self._views  # replaced whole: other threads read it
+
+
+def _mount(source: str | None, target: str, kind: str | None, flags: int) -> None:
+    names = [os.fsencode(name) if name else None for name in (source, target, kind)]
+    _checked(_libc.mount(*names, ctypes.c_ulong(flags), None))
+
+
+def _checked(status: int) -> None:
+    if status:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

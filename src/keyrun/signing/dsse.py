@@ -1,0 +1,43 @@
+"""Ed25519 signatures over in-toto statements, in DSSE envelopes."""
+
+import json
+from base64 import b64decode, b64encode
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from keyrun.model.ids import canonical_json, digest_of
+
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+
+
+class Signer:
+    def __init__(self, seed: bytes) -> None:
+        self._key = Ed25519PrivateKey.from_private_bytes(seed)
+        self.public_key = self._key.public_key().public_bytes_raw()
+        self.key_id = digest_of(self.public_key)
+
+    def sign(self, statement: object) -> bytes:
+        payload = canonical_json(statement)
+        signature = {"keyid": self.key_id, "sig": b64encode(self._key.sign(_signed_bytes(payload))).decode()}
+        return canonical_json(
+            {"payloadType": PAYLOAD_TYPE, "payload": b64encode(payload).decode(), "signatures": [signature]}
+        )
+
+
+def verify(envelope: bytes, public_key: bytes) -> dict[str, Any]:
+    """Returns the statement. Raises ValueError unless this key signed it."""
+    try:
+        document = json.loads(envelope)
+        payload = b64decode(document["payload"])
+        signature = b64decode(document["signatures"][0]["sig"])
+        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, _signed_bytes(payload))
+    except (InvalidSignature, LookupError, TypeError) as error:
+        raise ValueError("the signature does not hold") from error
+    return dict(json.loads(payload))
+
+
+def _signed_bytes(payload: bytes) -> bytes:
+    kind = PAYLOAD_TYPE.encode()
+    return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)

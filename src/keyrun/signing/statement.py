@@ -1,0 +1,17 @@
+"""What the host attests about an execution."""
+
+from keyrun.model.results import Execution
+
+PREDICATE_TYPE = "urn:keyrun:result:v1"
+
+
+def statement(execution: Execution, tier: str) -> dict[str, object]:
+    subjects = {"manifest": execution.key, "outputs": execution.outputs, "log": execution.log}
+    predicate = execution._asdict() | {"tier": tier, "isolation": "namespaces"}
+    del predicate["envelope"]
+    return {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects.items() if digest],
+        "predicateType": PREDICATE_TYPE,
+        "predicate": predicate,
+    }

@@ -1,0 +1,1 @@
+"""Reading git repositories, with no checkout."""

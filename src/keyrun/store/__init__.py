@@ -1,0 +1,1 @@
+"""Blobs, trees, results and run history."""

@@ -1,0 +1,129 @@
+"""Runs, and what each task did in them. A checkout is named by its git folder."""
+
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from keyrun.model.ids import GitId, Key
+from keyrun.model.results import Reason, Status, TaskRun
+from keyrun.store.results import decode_column
+
+RUNS_KEPT = 200
+"""For each checkout."""
+
+_RUN_COLUMNS = "number, id, commit_id, tree, targets, status, counts, started_at, duration_s, session"
+_TASK_COLUMNS = ", ".join(TaskRun._fields)
+_REASONS = TaskRun._fields.index("reasons")
+
+
+class RunRecord(NamedTuple):
+    number: int
+    id: str
+    commit: GitId | None
+    """None for a working tree."""
+    tree: GitId
+    targets: list[str]
+    status: Status
+    counts: dict[str, int] | None
+    """None until the run has ended in an orderly way."""
+    started_at: float
+    duration_s: float | None
+
+
+class Latest(NamedTuple):
+    """A task's latest pass or failure."""
+
+    key: Key
+    failed: bool
+    duration_s: float | None
+
+
+class History:
+    def __init__(self, db: sqlite3.Connection, is_alive: Callable[[str], bool]) -> None:
+        self._db = db
+        self._is_alive = is_alive
+
+    def begin(
+        self, checkout: str, session: str, commit: GitId | None, tree: GitId, targets: Sequence[str]
+    ) -> RunRecord:
+        run_id, now = f"r-{os.urandom(5).hex()}", time.time()
+        cursor = self._db.execute(
+            """INSERT INTO runs (id, checkout, session, commit_id, tree, targets, status, started_at)
+               VALUES (?, ?, ?, ?, ?, ?, 'RUNNING', ?)""",
+            (run_id, checkout, session, commit, tree, json.dumps(targets), now),
+        )
+        assert cursor.lastrowid is not None
+        return RunRecord(cursor.lastrowid, run_id, commit, tree, list(targets), "RUNNING", None, now, None)
+
+    def add_tasks(self, run: RunRecord, tasks: Sequence[TaskRun]) -> None:
+        self._db.executemany(
+            f"INSERT OR REPLACE INTO run_tasks (run, {_TASK_COLUMNS}) VALUES (?{', ?' * len(TaskRun._fields)})",
+            [
+                (run.number, *task[:_REASONS], json.dumps(task.reasons) if task.reasons else None)
+                + task[_REASONS + 1 :]
+                for task in tasks
+            ],
+        )
+
+    def set_latest(self, checkout: str, tasks: Sequence[TaskRun]) -> None:
+        self._db.executemany(
+            """INSERT INTO latest_tasks VALUES (?, ?, ?, ?, ?) ON CONFLICT (checkout, task) DO UPDATE
+               SET key = excluded.key, failed = excluded.failed,
+                   duration_s = coalesce(excluded.duration_s, latest_tasks.duration_s)""",
+            [(checkout, task.task, task.key, task.status == "FAILED", task.duration_s) for task in tasks],
+        )
+
+    def end(self, checkout: str, run: RunRecord, status: Status, counts: Mapping[str, int]) -> None:
+        self._db.execute(
+            "UPDATE runs SET status = ?, counts = ?, duration_s = ? WHERE number = ?",
+            (status, json.dumps(counts), time.time() - run.started_at, run.number),
+        )
+        query = "SELECT number, session, started_at FROM runs WHERE checkout = ? ORDER BY number DESC LIMIT -1 OFFSET ?"
+        for number, session, started_at in self._db.execute(query, (checkout, RUNS_KEPT)).fetchall():
+            if not self._is_alive(session):
+                # A hit's only record of use is its row in a run, so that is handed over first.
+                self._db.execute(
+                    """UPDATE executions SET used_at = ? WHERE used_at < ?
+                       AND id IN (SELECT execution FROM run_tasks WHERE run = ?)""",
+                    (started_at, started_at, number),
+                )
+                self._db.execute("DELETE FROM run_tasks WHERE run = ?", (number,))
+                self._db.execute("DELETE FROM runs WHERE number = ?", (number,))
+
+    def latest(self, checkout: str) -> dict[str, Latest]:
+        query = "SELECT task, key, failed, duration_s FROM latest_tasks WHERE checkout = ?"
+        rows = self._db.execute(query, (checkout,))
+        return {task: Latest(key, bool(failed), duration_s) for task, key, failed, duration_s in rows}
+
+    def runs(self, checkout: str, limit: int) -> list[RunRecord]:
+        query = f"SELECT {_RUN_COLUMNS} FROM runs WHERE checkout = ? ORDER BY number DESC LIMIT ?"
+        return [self._run(row) for row in self._db.execute(query, (checkout, limit))]
+
+    def run(self, run_id: str) -> RunRecord | None:
+        row = self._db.execute(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id = ?", (run_id,)).fetchone()
+        return self._run(row) if row else None
+
+    def latest_run_of(self, checkout: str, task: str) -> RunRecord | None:
+        query = f"""SELECT {_RUN_COLUMNS} FROM runs WHERE checkout = ?
+                    AND EXISTS (SELECT 1 FROM run_tasks WHERE run = number AND task = ?)
+                    ORDER BY number DESC LIMIT 1"""
+        row = self._db.execute(query, (checkout, task)).fetchone()
+        return self._run(row) if row else None
+
+    def tasks(self, run: RunRecord) -> dict[str, TaskRun]:
+        tasks = {}
+        for row in self._db.execute(f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ?", (run.number,)):
+            reasons = tuple(Reason(*reason) for reason in decode_column(row[_REASONS] or "[]"))
+            task = TaskRun(*row)
+            tasks[task.task] = task._replace(reasons=reasons, flaky=bool(task.flaky))
+        return tasks
+
+    def _run(self, row: tuple[Any, ...]) -> RunRecord:
+        number, run_id, commit, tree, targets, status, counts, started_at, duration_s, session = row
+        if status == "RUNNING" and not self._is_alive(session):
+            status = "CANCELED"
+        counts = decode_column(counts) if counts else None
+        return RunRecord(number, run_id, commit, tree, decode_column(targets), status, counts, started_at, duration_s)

@@ -1,0 +1,1 @@
+"""Locks, conda-forge toolchains and root file systems."""

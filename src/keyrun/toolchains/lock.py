@@ -1,0 +1,63 @@
+"""The lock file: channel, file and digest of every package, and no addresses."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from keyrun.model.environment import CONDA_SUBDIRS, Package
+from keyrun.model.errors import DefinitionError, Location
+from keyrun.model.ids import Digest
+
+PATH = ".keyrun/lock"
+VERSION = 1
+ROOT = "(root)"
+"""The request that stands for the base root."""
+
+_PACKAGE = re.compile(r"(conda-forge) ([\w-]+/[\w.+!-]+-[\w.+!]+-[\w.+]+\.(?:conda|tar\.bz2)) ([0-9a-f]{64})")
+
+
+class Lock(NamedTuple):
+    platform: str
+    pins: dict[tuple[str, str], tuple[Package, ...]]
+    """By platform and request."""
+
+
+def request_for(toolchains: Iterable[str]) -> str:
+    return " ".join(sorted(toolchains))
+
+
+def render(lock: Lock) -> str:
+    lines = ["# Written by `keyrun lock`. Commit it.", f"version = {VERSION}", f'platform = "{lock.platform}"']
+    for (platform, request), packages in sorted(lock.pins.items()):
+        lines += ["", "[[pin]]", f'platform = "{platform}"', f"request = {json.dumps(request)}", "packages = ["]
+        lines += [f'    "{" ".join(package)}",' for package in packages]
+        lines.append("]")
+    return "\n".join(lines) + "\n"
+
+
+def parse(data: bytes) -> Lock:
+    try:
+        document = tomllib.loads(data.decode("utf-8-sig"))
+        if document["version"] != VERSION:
+            message = f"the lock has version {document['version']}, and this keyrun reads version {VERSION}"
+            raise DefinitionError("lock_too_new", message, "Upgrade keyrun.", Location(PATH))
+        if document["platform"] not in CONDA_SUBDIRS:
+            raise ValueError(f"the platform must be one of {', '.join(CONDA_SUBDIRS)}")
+        pins = {
+            (pin["platform"], pin["request"]): tuple(map(_package, pin["packages"])) for pin in document.get("pin", [])
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        line = re.search(r"at line (\d+)", problem)
+        hint = "Restore it from git, or write it anew with `keyrun lock --update`."
+        at = Location(PATH, int(line[1]) if line else None)
+        raise DefinitionError("bad_lock", f"the lock cannot be read: {problem}", hint, at) from None
+    return Lock(document["platform"], pins)
+
+
+def _package(line: str) -> Package:
+    if not (match := _PACKAGE.fullmatch(line)):
+        raise ValueError(f'"{line}" is not "conda-forge SUBDIR/FILE SHA256"')
+    return Package(match[1], match[2], Digest(match[3]))
