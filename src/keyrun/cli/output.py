@@ -10,7 +10,7 @@ from typing import TextIO
 from keyrun.model.errors import KeyrunError
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_SCALARS = (str, int, float, bool, type(None))
+_SCALARS = {str, int, float, bool}
 
 
 def printable(text: str) -> str:
@@ -44,7 +44,7 @@ def print_error(error: KeyrunError, as_json: bool) -> None:
 
 def _plain(value: object) -> object:
     if isinstance(value, tuple | list):
-        items = [item if type(item) in _SCALARS else _plain(item) for item in value]
+        items = [_plain(item) if item and type(item) not in _SCALARS else item for item in value]
         fields = getattr(value, "_fields", None)
         return dict(zip(fields, items, strict=True)) if fields else items
     if is_dataclass(value):

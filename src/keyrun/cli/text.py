@@ -97,7 +97,8 @@ def explanation(value: Explanation) -> str:
 def outputs(value: Outputs) -> str:
     if not value.outputs:
         return f"{value.task} declares no outputs."
-    return f"Wrote {', '.join(value.outputs)} under {value.to} ({counted(value.files, 'file')}, {format_size(value.size)})."
+    amount = f"{counted(value.files, 'file')}, {format_size(value.size)}"
+    return f"Wrote {', '.join(value.outputs)} under {value.to} ({amount})."
 
 
 def runs(value: Runs) -> str:

@@ -2,9 +2,12 @@
 
 import ctypes
 import os
+import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from keyrun.model.errors import MachineError
@@ -21,9 +24,17 @@ _PR_SET_CHILD_SUBREAPER = 36
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+@cache
 def sandbox_owner() -> Owner:
     """Who must own the files that tasks use."""
-    return UNPRIVILEGED_ID if os.geteuid() == 0 else None
+    if os.geteuid() != 0:
+        return None
+    # In a user namespace with a single ID, "root" is an ordinary user, and there is no other to become.
+    with suppress(OSError), open("/proc/self/uid_map") as stream:
+        _, outside, *counts = stream.read().split()
+        if counts == ["1"] and outside != "0":
+            return None
+    return UNPRIVILEGED_ID
 
 
 class Launcher:
@@ -39,6 +50,7 @@ class Launcher:
         self._owner = sandbox_owner()
         self._thread = ThreadPoolExecutor(1, "launcher")
         self._views: dict[str, str] = {}
+        self._setpriv = _find_setpriv() if self._owner is not None else None
         # Bubblewrap leaves the sandbox's first process an orphan. As its parent, we learn when all
         # of the sandbox is gone and what it used.
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
@@ -76,7 +88,9 @@ class Launcher:
         self, argv: Sequence[str], take_terminal: Callable[[], object] | None = None, **streams: Any
     ) -> subprocess.Popen[bytes]:
         options: dict[str, Any] = {"env": {}, "cwd": "/", "umask": 0o022, **streams}
-        if self._owner is not None:
+        if self._setpriv:
+            argv = [self._setpriv, f"--reuid={self._owner}", f"--regid={self._owner}", "--clear-groups", *argv]
+        elif self._owner is not None:
             options |= {"user": self._owner, "group": self._owner, "extra_groups": []}
         if take_terminal:
             options |= {"start_new_session": True, "preexec_fn": take_terminal}
@@ -102,6 +116,12 @@ class Launcher:
             os.mkdir(view)
             _mount(folder, view, None, _MS_BIND | _MS_REC)
             self._views = {folder: view} | self._views  # replaced whole: other threads read it
+
+
+def _find_setpriv() -> str | None:
+    """Python can change user only after a full fork, which would double the cost of a short task."""
+    path = shutil.which("setpriv", path=os.defpath)
+    return path if path and "busybox" not in os.path.realpath(path) else None  # that one cannot change user
 
 
 def _mount(source: str | None, target: str, kind: str | None, flags: int) -> None:

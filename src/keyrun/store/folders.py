@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import shutil
 import stat
+import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 
@@ -100,15 +102,14 @@ def seal_of(root: str) -> tuple[Digest, int]:
 
 def remove_tree(path: str) -> None:
     """Also removes what a task left without permissions, or nested past the recursion limit."""
-    import shutil
-    import subprocess
-
     try:
-        shutil.rmtree(path)
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
     except (OSError, RecursionError):
-        if os.path.lexists(path):
-            if not os.path.islink(path):
-                subprocess.run(["chmod", "-Rf", "u+rwx", "--", path], check=False)
+        if os.path.isdir(path) and not os.path.islink(path):
+            subprocess.run(["chmod", "-Rf", "u+rwx", "--", path], check=False)
             subprocess.run(["rm", "-rf", "--", path], stderr=subprocess.DEVNULL, check=False)
 
 

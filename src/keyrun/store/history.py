@@ -61,11 +61,7 @@ class History:
     def add_tasks(self, run: RunRecord, tasks: Sequence[TaskRun]) -> None:
         self._db.executemany(
             f"INSERT OR REPLACE INTO run_tasks (run, {_TASK_COLUMNS}) VALUES (?{', ?' * len(TaskRun._fields)})",
-            [
-                (run.number, *task[:_REASONS], json.dumps(task.reasons) if task.reasons else None)
-                + task[_REASONS + 1 :]
-                for task in tasks
-            ],
+            [(run.number, *task[:_REASONS], _encode(task.reasons), *task[_REASONS + 1 :]) for task in tasks],
         )
 
     def set_latest(self, checkout: str, tasks: Sequence[TaskRun]) -> None:
@@ -127,3 +123,7 @@ class History:
             status = "CANCELED"
         counts = decode_column(counts) if counts else None
         return RunRecord(number, run_id, commit, tree, decode_column(targets), status, counts, started_at, duration_s)
+
+
+def _encode(reasons: tuple[Reason, ...]) -> str | None:
+    return json.dumps(reasons) if reasons else None

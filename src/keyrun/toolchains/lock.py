@@ -2,7 +2,6 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -29,30 +28,26 @@ def request_for(toolchains: Iterable[str]) -> str:
 
 
 def render(lock: Lock) -> str:
-    lines = ["# Written by `keyrun lock`. Commit it.", f"version = {VERSION}", f'platform = "{lock.platform}"']
-    for (platform, request), packages in sorted(lock.pins.items()):
-        lines += ["", "[[pin]]", f'platform = "{platform}"', f"request = {json.dumps(request)}", "packages = ["]
-        lines += [f'    "{" ".join(package)}",' for package in packages]
-        lines.append("]")
-    return "\n".join(lines) + "\n"
+    pins = [
+        {"platform": platform, "request": request, "packages": [" ".join(package) for package in packages]}
+        for (platform, request), packages in sorted(lock.pins.items())
+    ]
+    return json.dumps({"version": VERSION, "platform": lock.platform, "pins": pins}, indent=2) + "\n"
 
 
 def parse(data: bytes) -> Lock:
     try:
-        document = tomllib.loads(data.decode("utf-8-sig"))
+        document = json.loads(data.decode("utf-8-sig"))
         if document["version"] != VERSION:
             message = f"the lock has version {document['version']}, and this keyrun reads version {VERSION}"
             raise DefinitionError("lock_too_new", message, "Upgrade keyrun.", Location(PATH))
         if document["platform"] not in CONDA_SUBDIRS:
             raise ValueError(f"the platform must be one of {', '.join(CONDA_SUBDIRS)}")
-        pins = {
-            (pin["platform"], pin["request"]): tuple(map(_package, pin["packages"])) for pin in document.get("pin", [])
-        }
+        pins = {(pin["platform"], pin["request"]): tuple(map(_package, pin["packages"])) for pin in document["pins"]}
     except (KeyError, TypeError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        line = re.search(r"at line (\d+)", problem)
         hint = "Restore it from git, or write it anew with `keyrun lock --update`."
-        at = Location(PATH, int(line[1]) if line else None)
+        at = Location(PATH, getattr(error, "lineno", None))
         raise DefinitionError("bad_lock", f"the lock cannot be read: {problem}", hint, at) from None
     return Lock(document["platform"], pins)
 

@@ -1,0 +1,4 @@
+set -eu
+read -r count word < gen/report.txt
+echo "most frequent: $word ($count)"
+[ "$word" = the ]

@@ -1,0 +1,56 @@
+"""Downloads all that the tests need into .cache, so that the tests themselves talk only to loopback."""
+
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+import tomllib
+from pathlib import Path
+
+from keyrun.cli.progress import Progress
+from keyrun.model.environment import Environment, Root, packages_digest
+from keyrun.sandbox.launcher import sandbox_owner
+from keyrun.toolchains import builtin, lock
+from keyrun.toolchains.conda import Conda
+from keyrun.toolchains.host import host_platform
+from keyrun.toolchains.install import Installer
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+CACHE = CHECKOUT / ".cache"
+LOCK = CACHE / "lock"
+PROGRAMS = CACHE / "programs.json"
+WHEELS = CACHE / "wheels"
+
+TOOLCHAINS = ("git", "postgresql@18")
+HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs"}
+
+
+def install_toolchains():
+    platform, progress, cancel = host_platform(), Progress(sys.stderr), threading.Event()
+    installer = Installer(str(CACHE / "keyrun"), sandbox_owner(), progress, cancel)
+    conda = Conda(str(CACHE / "keyrun"), progress, cancel)
+    pins = lock.parse(LOCK.read_bytes()).pins if LOCK.exists() else {}
+    for request in (lock.ROOT, *TOOLCHAINS):
+        known = builtin.pinned(request, platform) or pins.get((platform, request))
+        pins[platform, request] = known or conda.solve(builtin.toolchains_for(request, platform), platform)
+    LOCK.write_text(lock.render(lock.Lock(platform, pins)))
+    root = Root("base", packages_digest(pins[platform, lock.ROOT]), pins[platform, lock.ROOT])
+    for toolchain in TOOLCHAINS:
+        installer.install(Environment(platform, root, (toolchain,), pins[platform, toolchain]))
+    PROGRAMS.write_text(json.dumps({name: installer.helper(package, name) for package, name in HELPERS.items()}))
+
+
+def download_wheels():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+    wanted = project["project"]["dependencies"] + project["build-system"]["requires"]
+    stamp = WHEELS / hashlib.sha256(repr((wanted, sys.version)).encode()).hexdigest()
+    if not stamp.exists():
+        subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", "--dest", WHEELS, *wanted], check=True)
+        stamp.touch()
+
+
+if __name__ == "__main__":
+    CACHE.mkdir(exist_ok=True)
+    install_toolchains()
+    download_wheels()

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from keyrun.model.environment import Environment, Package, Root
+from keyrun.model.task import Needs, Recipe, Service, Task
+from keyrun.plan.manifest import EnvironmentId, Manifest, encode_own, fingerprint_of, identify, key_of
+
+RECIPE = Recipe(
+    command=("make", "é"),
+    env=(("A", "1"),),
+    workdir="sub",
+    level="sealed",
+    timeout_ms=1000,
+    cpus=1,
+    memory=1 << 30,
+    retries=0,
+    services=(Service(("db",), ("ping",), 5),),
+    outputs=("out",),
+    reports=("junit.xml",),
+    git=False,
+)
+ENVIRONMENT = EnvironmentId("linux/amd64", "base:" + "0" * 64, "1" * 64, ("go@1.26.3",))
+MANIFEST = Manifest(RECIPE, ENVIRONMENT, {"src": ("40000", "a" * 40), "\udce9": ("100755", "b" * 40)}, ("2" * 64,), 1)
+
+
+def test_golden_manifest_key_and_fingerprint():
+    """A change here turns every stored result into a miss. If that is meant, raise manifest.VERSION."""
+    assert MANIFEST.key == key_of(encode_own(MANIFEST), MANIFEST.deps) == "GOLDEN_KEY"
+    assert fingerprint_of(encode_own(MANIFEST), MANIFEST.deps) == "GOLDEN_FINGERPRINT"
+
+
+def test_a_manifest_is_canonical_json_and_reads_back():
+    data = MANIFEST.encode()
+    assert data == json.dumps(json.loads(data), sort_keys=True, separators=(",", ":")).encode()
+    assert Manifest.decode(data) == MANIFEST
+
+
+def other(value):
+    if isinstance(value, tuple | dict):
+        return type(value)()
+    return not value if isinstance(value, bool) else value + ("x" if isinstance(value, str) else 1)
+
+
+@pytest.mark.parametrize("field", [*Recipe._fields, *EnvironmentId._fields, "inputs", "deps", "contract"])
+def test_every_field_changes_the_key(field):
+    def change(part):
+        return part._replace(**{field: other(getattr(part, field))}) if field in part._fields else part
+
+    changed = change(MANIFEST)._replace(recipe=change(RECIPE), environment=change(ENVIRONMENT))
+    assert changed.key != MANIFEST.key
+
+
+def test_every_field_of_a_task_is_hashed_or_listed_as_describing():
+    assert set(Task._fields) == {"recipe", "inputs", "needs", "deps"} | {"name", "kind", "at"}
+    assert set(Needs._fields) == {"toolchains", "image", "host_paths", "platform"}
+
+
+def test_an_environment_is_its_digests_and_not_its_addresses():
+    go = Package("conda-forge", "linux-64/go-1.26.3-h1_0.conda", "3" * 64)
+    here = Environment("linux/amd64", Root("oci", "4" * 64, image="a.invalid/x"), ("go@1.26",), (go,))
+    there = here._replace(root=here.root._replace(image="b.invalid/y"), toolchains=("go@1",))
+    assert identify(here) == identify(there) != identify(here._replace(packages=(go._replace(sha256="5" * 64),)))
+    assert Environment.decode(here.encode()) == here

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+
+from keyrun.model.errors import MachineError
+from keyrun.model.ids import digest_of
+from keyrun.model.observer import Observer
+from keyrun.model.results import Execution, TaskRun
+from keyrun.signing.dsse import Signer
+from keyrun.signing.statement import statement
+from keyrun.store.blobs import BadBlob
+from keyrun.store.history import RUNS_KEPT
+from keyrun.store.settings import Settings
+from keyrun.store.signer import local_signer
+from keyrun.store.store import Store
+from keyrun.store.trees import EMPTY_TREE
+
+PASS = Execution("x-1", "k" * 64, "passed", None, None, 0, 1, 1.0, 1.0, 1.0, 1, {}, "e", "l", EMPTY_TREE, None)
+
+
+@pytest.fixture
+def store(tmp_path):
+    with Store(Settings(str(tmp_path), str(tmp_path / "cache"), 0, 0, 0)) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("ending", ["short", "broken"])
+def test_trap_17_a_write_that_stops_early_publishes_nothing(store, ending):
+    # https://github.com/tuist/tuist/pull/10302
+    def chunks():
+        yield b"first half"
+        if ending == "broken":
+            raise ConnectionResetError
+
+    with pytest.raises((BadBlob, ConnectionResetError)):
+        store.blobs.put_chunks(chunks(), digest_of(b"first half, second half"))
+    assert os.listdir(store.blobs.folder) + os.listdir(store.scratch) == []
+
+
+def test_only_a_result_that_a_trusted_key_signed_as_it_stands_enters(store):
+    def signed(signer):
+        return PASS._replace(envelope=store.blobs.put(signer.sign(statement(PASS, "local"))))
+
+    genuine = signed(local_signer(store, Observer()))
+    for forged in (PASS, signed(Signer(b"s" * 32)), genuine._replace(outputs="o" * 64), genuine._replace(key="x")):
+        with pytest.raises(MachineError, match="not signed"):
+            store.results.record(forged, reusable=True)
+    assert store.results.look_up([PASS.key, "x"]) == {}
+    store.results.record(genuine, reusable=True)
+    assert store.results.look_up([PASS.key])[PASS.key].execution == "x-1"
+
+
+def test_history_keeps_the_newest_runs_of_each_checkout(store):
+    other = store.history.begin("other", "gone", None, "tree", [])
+    for _ in range(RUNS_KEPT + 5):
+        run = store.history.begin("mine", "gone", None, "tree", [])
+        store.history.add_tasks(run, [TaskRun("t", "test", "PASSED", "hit", "k", False, (), "passed")])
+        store.history.end("mine", run, "PASSED", {})
+    kept = store.history.runs("mine", 1000)
+    assert (len(kept), kept[0].id, store.history.run(other.id).id) == (RUNS_KEPT, run.id, other.id)
+    assert store.db.execute("SELECT count(*) FROM run_tasks").fetchone() == (RUNS_KEPT,)
