@@ -27,7 +27,7 @@ def test_an_error_gives_file_line_source_and_a_next_step_before_anything_runs(re
     [
         ("task(name='t', run='x', input=['a'])", "unknown_field", 'Did you mean "inputs"?'),
         ("task(name='t')", "missing_field", "task() needs run"),
-        ("taks(name='t', run='x')", "unknown_name", 'Did you mean "task"?'),
+        ("taks(name='t', run='x')", "unknown_name", 'Did you mean "tasks" or "task"?'),
         ("task(name='t', run='x', inputs='src')", "wrong_type", "in brackets"),
         ("task(name='t', run='x', env={'A': 1})", "wrong_type", "dict[str, str]"),
         ("task(name='t', run='x', toolchains=['go'])", "wrong_type", "Toolchain"),

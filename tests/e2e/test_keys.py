@@ -279,6 +279,6 @@ def test_golden_keys(repo, unavailable):
     if host_platform() != "linux/amd64":
         unavailable("the built-in root is pinned for linux/amd64 only")
     assert repo.define(PIPELINE, FILES).run().each("key") == {
-        "schema": "GOLDEN_SCHEMA",
-        "client": "GOLDEN_CLIENT",
+        "schema": "de5df0d3e33fd05ad7b2d396b4db148bd6344f29b003e6204085cce2142e301e",
+        "client": "4ea7ad3dbf888d2d483495120901fa52ddf96ded11b32a4f1f228e049a31e454",
     }

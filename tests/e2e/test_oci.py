@@ -1,6 +1,7 @@
 """OCI roots, from a real registry on loopback."""
 
 import re
+import shutil
 import subprocess
 import tarfile
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from tests.support.prepare import CACHE
 from tests.support.repo import wait_until
-from tests.support.servers import tar
+from tests.support.servers import serve, tar
 
 
 class Registry:
@@ -28,7 +29,7 @@ class Registry:
 
 @pytest.fixture
 def registry(repo, programs, tmp_path):
-    (tmp_path / "registry").mkdir()
+    (tmp_path / "registry/blobs").mkdir(parents=True)
     argv = [programs["crane"], "registry", "serve", "--address=127.0.0.1:0", f"--disk={tmp_path}/registry/blobs"]
     with open(tmp_path / "registry/log", "w") as log, subprocess.Popen(argv, stderr=log) as server:
         try:
@@ -63,14 +64,23 @@ def test_an_image_by_digest_is_the_root(repo, registry, shell_layer, unique, tmp
     assert moved.run().ran == set()
 
 
-def test_a_tampered_layer_is_refused(repo, registry, shell_layer, unique):
+def test_a_tampered_layer_is_refused(repo, registry, shell_layer, unique, tmp_path):
+    """The real registry will not serve one, so its files are served as they are."""
     image = registry.push("app", shell_layer | {"id": unique.encode()})
-    largest = max((registry.folder / "blobs").rglob("*"), key=lambda path: path.stat().st_size)
-    data = bytearray(largest.read_bytes())
-    data[4] ^= 1  # gzip's time stamp: the layer still unpacks
-    largest.write_bytes(data)
-    task = repo.define(f"task(name='t', run='true', root=oci_root('{image}'))").run(status=3).task("t")
-    assert "digest" in task["message"].lower()
+    digest, served = image.partition("@")[2], tmp_path / "served/v2/app"
+    for folder in ("manifests", "blobs"):
+        (served / folder).mkdir(parents=True)
+    (served / "manifests" / digest).write_text(registry.crane("manifest", image))
+    for blob in (registry.folder / "blobs/sha256").iterdir():
+        shutil.copy(blob, served / f"blobs/sha256:{blob.name}")
+    layer = max((served / "blobs").iterdir(), key=lambda path: path.stat().st_size)
+    genuine = layer.read_bytes()
+    with serve(tmp_path / "served") as port:
+        repo.define(f"task(name='t', run='true', root=oci_root('127.0.0.1:{port}/app@{digest}'))")
+        layer.write_bytes(genuine[:4] + b"\1" + genuine[5:])  # gzip's time stamp: it still unpacks
+        assert "igest did not match" in repo.run(status=3).task("t")["message"]
+        layer.write_bytes(genuine)
+        assert repo.run().ran == {"t"}
 
 
 def test_an_image_with_no_bash_says_so(repo, registry, unique):

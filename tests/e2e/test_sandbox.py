@@ -16,7 +16,7 @@ def test_the_contract(repo):
         pwd; id; hostname=$(</proc/sys/kernel/hostname); echo $hostname; getent hosts localhost $hostname | wc -l
         stat -c '%Y %U %h' a; stat -c %Y . ..; printf é | wc -m; date -d @0; TZ=Asia/Tokyo date -d @0 +%H
         test $$ -gt 1; touch ~/x /tmp/x /var/tmp/y /dev/shm/x; test -s $SSL_CERT_FILE; wc -c </dev/stdin
-        echo to-stderr >/dev/stderr; ls /sys/class/net 2>/dev/null || cut -d: -f1 -s /proc/net/dev | tr -d ' ' | grep -x lo
+        echo to-stderr >/dev/stderr; cut -d: -f1 -s /proc/net/dev | tr -d ' ' | grep -x lo
         which awk sed grep find tar gzip diff less sh | wc -l; env | cut -d= -f1 | sort | xargs
         """,
         "inputs = ['sub'], workdir = 'sub'",
@@ -234,7 +234,7 @@ def test_git_true_is_always_the_same_one_commit_repository(locked):
     script = "git log --format='%H %s'; git ls-files; git status --short; git diff-index HEAD"
     locked.write({"src/a": "a\r\n", "src/.gitignore": "a\n", "hidden": ""}).git("add", "-f", "src/a")
     first = locked.shell(script, "inputs = ['src'], git = True")
-    assert first.splitlines() == ["GOLDEN_COMMIT Inputs", "src/.gitignore", "src/a"]
+    assert first.splitlines() == ["9ae9febe7768c7099e550637d0bbdcb8774db2d0 Inputs", "src/.gitignore", "src/a"]
     locked.commit()
     locked.using(TZ="Asia/Tokyo", GIT_AUTHOR_NAME="Other").run("--rerun")
     assert locked.log("probe") == first

@@ -106,3 +106,17 @@ def test_a_toolchain_deleted_under_a_task_is_a_machine_failure(repo, channel, un
     shutil.rmtree(installed(unique).parents[1])
     release()
     assert Report(finish(process, 3).json).task("t")["verdict"] == "machine"
+
+
+def test_go_has_cgo_off_unless_there_is_a_compiler(repo, channel):
+    channel.publish("go", "0.1")
+    channel.publish("gcc", "0.1", [f"gcc_impl_{channel.subdir}"])
+    channel.publish(f"gcc_impl_{channel.subdir}", "0.1")
+    for toolchains, expected in ((["go"], "local 0\n"), (["go", "gcc"], "local default\n")):
+        use(repo, *toolchains, run="echo $GOTOOLCHAIN ${CGO_ENABLED-default}").run()
+        assert repo.log("t") == expected
+
+
+def test_node_is_conda_forges_nodejs(repo, channel):
+    channel.publish("nodejs", "0.1")
+    assert use(repo, "node@0.1", run="true").key() == use(repo, "nodejs@0.1", run="true").key()

@@ -46,7 +46,10 @@ def download_wheels():
     wanted = project["project"]["dependencies"] + project["build-system"]["requires"]
     stamp = WHEELS / hashlib.sha256(repr((wanted, sys.version)).encode()).hexdigest()
     if not stamp.exists():
-        subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", "--dest", WHEELS, *wanted], check=True)
+        # For any patch release: an ordinary user may have to use the system's older Python.
+        python = f"--python-version={sys.version_info.major}.{sys.version_info.minor}"
+        download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", python]
+        subprocess.run([*download, "--dest", WHEELS, *wanted], check=True)
         stamp.touch()
 
 

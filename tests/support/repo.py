@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -178,7 +179,7 @@ def processes_with(marker):
     return found
 
 
-GATE = "touch started; until [ -e go ]; do sleep 0.02; done"
+GATE = "touch started; until [ -s started ]; do sleep 0.02; done"
 """Holds a task, from the root of its workspace, until the test lets it go."""
 
 
@@ -186,11 +187,9 @@ def at_gate(repo, count=1):
     """Waits for that many tasks to reach GATE, and returns a function that lets them go."""
 
     def waiting():
-        found = []
-        for workspace in repo.home.glob("sessions/*/task-*/files"):
-            if (workspace / "started").exists() and not (workspace / "go").exists():
-                found.append(workspace / "go")
-        return found if len(found) >= count else None
+        with suppress(FileNotFoundError):  # an earlier task's files are going away
+            found = [gate for gate in repo.home.glob("sessions/*/task-*/files/started") if not gate.stat().st_size]
+            return found if len(found) >= count else None
 
     gates = wait_until(waiting)
-    return lambda: [gate.touch() for gate in gates]
+    return lambda: [gate.write_text("go") for gate in gates if gate.exists()]

@@ -22,6 +22,9 @@ class Handler(SimpleHTTPRequestHandler):
         self.send_header("Cache-Control", "no-cache")
         super().end_headers()
 
+    def guess_type(self, path):
+        return "application/vnd.oci.image.manifest.v1+json" if "/manifests/" in path else super().guess_type(path)
+
     def log_message(self, *_):
         pass
 

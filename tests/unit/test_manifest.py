@@ -26,8 +26,15 @@ MANIFEST = Manifest(RECIPE, ENVIRONMENT, {"src": ("40000", "a" * 40), "\udce9": 
 
 def test_golden_manifest_key_and_fingerprint():
     """A change here turns every stored result into a miss. If that is meant, raise manifest.VERSION."""
-    assert MANIFEST.key == key_of(encode_own(MANIFEST), MANIFEST.deps) == "GOLDEN_KEY"
-    assert fingerprint_of(encode_own(MANIFEST), MANIFEST.deps) == "GOLDEN_FINGERPRINT"
+    assert (
+        MANIFEST.key
+        == key_of(encode_own(MANIFEST), MANIFEST.deps)
+        == "d12b2b83190c8c1e809736950c9f4af5b9de3c799d6ddf0387cb161242d074e5"
+    )
+    assert (
+        fingerprint_of(encode_own(MANIFEST), MANIFEST.deps)
+        == "f763060fc73d6ebc64a78af60e43df22736629783327e4d02cd1667535a81c71"
+    )
 
 
 def test_a_manifest_is_canonical_json_and_reads_back():

@@ -19,6 +19,7 @@ from keyrun.plan.graph import matching
 
 _TOOLCHAIN = re.compile(r"[a-z0-9_][a-z0-9_.+-]*(@[0-9<>=!~*][\w.*+!<>=~,|]*)?", re.ASCII)
 _IMAGE = re.compile(r"[\w\[][\w.:/\[\]-]*@sha256:[0-9a-f]{64}", re.ASCII)
+_CONDA_NAMES = {"java": "openjdk", "node": "nodejs", "postgres": "postgresql"}
 _LEVELS, _KINDS = get_args(Level), get_args(Kind)
 _WEEK_MS = 7 * 24 * 3600 * 1000
 
@@ -137,7 +138,7 @@ def _check_command_size(recipe: Recipe) -> None:
 
 
 def _needs(toolchains: Sequence[Any], root: Mapping[str, str] | None, platform: str | None, git: bool) -> Needs:
-    specs = {item["toolchain"] for item in toolchains if "toolchain" in item}
+    specs = {_conda_spelling(item["toolchain"]) for item in toolchains if "toolchain" in item}
     hosts = [item["host"] for item in toolchains if "host" in item]
     for spec in specs:
         if not _TOOLCHAIN.fullmatch(spec):
@@ -156,6 +157,11 @@ def _needs(toolchains: Sequence[Any], root: Mapping[str, str] | None, platform: 
         tuple(dict.fromkeys(_host_path(path) for paths in hosts for path in paths)) if hosts else None,
         platform and values.one_of("platform", platform, list(CONDA_SUBDIRS)),
     )
+
+
+def _conda_spelling(spec: str) -> str:
+    name, at, version = spec.partition("@")
+    return _CONDA_NAMES.get(name, name) + at + version
 
 
 def _host_path(written: str) -> str:

@@ -1,5 +1,6 @@
 """Starlark's errors, which are only text, as keyrun errors with a place and a next step."""
 
+import difflib
 import os
 import re
 
@@ -35,12 +36,14 @@ def from_starlark(text: str, evaluating: str) -> DefinitionError:
         known = _parameters(function)
         hint = did_you_mean(field, known, f"It takes: {', '.join(known)}.")
         return DefinitionError("unknown_field", f'{function}() has no field "{field}"', hint, at)
-    if match := re.search(r"Missing .*parameter `(\w+)` for call to @keyrun//prelude\.(\w+)", message):
+    if match := re.search(r"Missing .*parameter `(\w+)` for call to `?(?:\S+\.)?(\w+)", message):
         return DefinitionError(
             "missing_field", f"{match[2]}() needs {match[1]}", f"Add {match[1]} = … to the call.", at
         )
     if match := re.search(r"Variable `(\w+)` not found(?:, did you mean `(\w+)`)?", message):
-        hint = f'Did you mean "{match[2]}"?' if match[2] else f"Define it above this line, or load it. {_MANUAL}"
+        close = difflib.get_close_matches(match[1], re.findall(r"^def (\w+)", _prelude(), re.MULTILINE), 2, 0.75)
+        guesses = " or ".join(f'"{name}"' for name in dict.fromkeys(filter(None, [match[2], *close])))
+        hint = f"Did you mean {guesses}?" if guesses else f"Define it above this line, or load it. {_MANUAL}"
         return DefinitionError("unknown_name", f'"{match[1]}" is not defined', hint, at)
     if match := re.search(r"does not match the type annotation `(.+)` for argument `(\w+)`", message):
         brackets = ", in brackets even if there is only one" if match[1].startswith("list") else ""
@@ -61,6 +64,10 @@ def out_of_memory(at: Location) -> DefinitionError:
 
 
 def _parameters(function: str) -> list[str]:
-    with open(os.path.join(os.path.dirname(__file__), "prelude.star"), encoding="utf-8") as stream:
-        signature = re.search(rf"def {function}\((.*?)\) ->", stream.read(), re.DOTALL)
+    signature = re.search(rf"def {function}\((.*?)\) ->", _prelude(), re.DOTALL)
     return re.findall(r"(\w+):", signature[1]) if signature else []
+
+
+def _prelude() -> str:
+    with open(os.path.join(os.path.dirname(__file__), "prelude.star"), encoding="utf-8") as stream:
+        return stream.read()

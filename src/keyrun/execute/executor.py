@@ -165,7 +165,7 @@ class Executor:
                 return _Attempt("canceled", None, "canceled", outcome)
             if outcome.ending == "disk_full":
                 raise disk_full(self._store.settings.home)
-            failure = _failure(outcome, recipe, job, failed)
+            failure = _failure(outcome, work)
             if not (self._installer.is_intact if failure else self._installer.is_present)(installed):
                 self._installer.forget(work.environment)
                 message = "its root or toolchain was changed or deleted while it ran"
@@ -186,15 +186,18 @@ class Executor:
             return _Attempt("code", *failure, outcome, reports=reports)
 
 
-def _failure(outcome: Outcome, recipe: Recipe, job: Job, failed: FailureKind) -> tuple[FailureKind, str] | None:
+def _failure(outcome: Outcome, work: Work) -> tuple[FailureKind, str] | None:
+    recipe, failed = work.manifest.recipe, _FAILURE_KINDS[work.kind]
     if outcome.ending == "timeout":
-        return "TIMEOUT", f"it ran past its timeout of {format_duration(job.timeout_s)}"
+        return "TIMEOUT", f"it ran past its timeout of {format_duration(recipe.timeout_ms / 1000)}"
     if outcome.ending == "out_of_memory":
         return "OUT_OF_MEMORY", f"it needed more than its memory of {format_size(recipe.memory)}"
     if outcome.exit_code == 0:
         return None
     if outcome.hit_process_limit:
         return failed, f"it reached the limit of {contract.MAX_PROCESSES} processes and threads"
+    if outcome.exit_code == NOT_FOUND and work.environment.root.kind == "oci" and recipe.command[0] == "bash":
+        return failed, "exit status 127: a command was not found; if the image has no bash, give a list of arguments"
     if outcome.exit_code == NOT_FOUND:
         return (failed, "exit status 127: a command was not found; a task has only its root, toolchains and inputs")
     return failed, f"exit status {outcome.exit_code}"

@@ -19,6 +19,8 @@ from keyrun.store.disk import is_full
 
 TICK_S = 0.1
 NOT_FOUND = 127
+_FIRST_WORDS = 2000
+"""Enough of the output to hold bubblewrap's own complaint, which it writes in pieces."""
 _MOUNT_OPTIONS = 3600
 """The kernel reads one page of them; this leaves room for all but the layers."""
 _HOST_BUNDLES = (contract.CERTIFICATES, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
@@ -49,7 +51,7 @@ class Namespaces:
         def pump() -> bool:
             nonlocal first_words
             data = os.read(output, 1 << 16)
-            first_words = first_words or data
+            first_words += data[: _FIRST_WORDS - len(first_words)]
             log(data)
             return bool(data)
 

@@ -95,7 +95,7 @@ def seal_of(root: str) -> tuple[Digest, int]:
     size = 0
     for path, info in walk(root):
         name = path[len(root) :]
-        hasher.update(ascii((name, info.st_mode, info.st_uid, info.st_size, info.st_mtime_ns)).encode())
+        hasher.update(ascii((name, info.st_mode, info.st_size, info.st_mtime_ns)).encode())
         size += info.st_blocks * 512
     return Digest(hasher.hexdigest()), size
 

@@ -25,7 +25,7 @@ class SealedFolders:
         return FileLock.take(self.path(name) + ".pin", shared=True)
 
     def is_present(self, name: str) -> bool:
-        return os.path.exists(self.path(name) + ".seal")
+        return os.path.isdir(self.path(name)) and os.path.exists(self.path(name) + ".seal")
 
     def is_intact(self, name: str) -> bool:
         try:

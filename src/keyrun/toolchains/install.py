@@ -16,6 +16,7 @@ from keyrun.store.folders import Owner, remove_tree
 from keyrun.store.sealed import SealedFolders
 from keyrun.toolchains import builtin, host, oci, roots
 from keyrun.toolchains.conda import Conda
+from keyrun.toolchains.defaults import default_env
 
 
 class Installed(NamedTuple):
@@ -66,7 +67,7 @@ class Installer:
             self._conda.install(package, packages, platform, folder, self._folders.path(name))
 
         pinned = builtin.pinned(package, platform)
-        name = _name(package, packages_digest(pinned or ()))
+        name = self._name(package, packages_digest(pinned or ()))
         return os.path.join(self._ensure(name, build), "bin", program)
 
     def _install(self, environment: Environment) -> Installed:
@@ -77,17 +78,20 @@ class Installer:
         root = environment.root
         is_host = root.kind == "host"
         mounts = (*host.system_mounts(), *root.host_paths) if is_host else ()
-        names = [_name(root.kind, [mounts, host.system_links()] if is_host else [root.digest, environment.platform])]
+        names = [
+            self._name(root.kind, [mounts, host.system_links()] if is_host else [root.digest, environment.platform])
+        ]
         folder = self._ensure(names[0], lambda folder: self._build_root(environment, folder))
         with open(f"{folder}/env.json", "rb") as stream:
             env: dict[str, str] = json.load(stream)
         search = [*(f"{path}/bin" for path in root.host_paths), env.get("PATH", contract.SYSTEM_PATH)]
         toolchain = None
         if environment.packages:
-            names.append(_name("toolchain", packages_digest(environment.packages)))
+            names.append(self._name("toolchain", packages_digest(environment.packages)))
             label = ", ".join(environment.toolchains)
             toolchain = self._ensure(names[1], self._prefix_builder(label, environment.packages, environment.platform))
             search.insert(0, f"{contract.TOOLCHAIN}/bin")
+            env |= default_env(environment)
         return Installed(f"{folder}/root", toolchain, mounts, env | {"PATH": ":".join(search)}, tuple(names))
 
     def _prefix_builder(self, label: str, packages: tuple[Package, ...], platform: str) -> Callable[[str], None]:
@@ -135,6 +139,5 @@ class Installer:
 
         return self._folders.ensure(name, build)
 
-
-def _name(kind: str, identity: object) -> str:
-    return f"{kind}-{digest_of(canonical_json([contract.VERSION, identity]))[:32]}"
+    def _name(self, kind: str, identity: object) -> str:
+        return f"{kind}-{digest_of(canonical_json([contract.VERSION, self._owner, identity]))[:32]}"
