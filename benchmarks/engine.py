@@ -41,12 +41,27 @@ ENV = {
 }
 
 
+# A process starts with its parent's peak, so a small parent has to do the measuring.
+WITH_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
+
+
 @dataclass(frozen=True)
 class Cost:
     wall: float
     cpu: float
-    peak_mib: float
     stdout: str
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return json.loads(self.stdout.splitlines()[0])["counts"]
+
+    @property
+    def peak_mib(self) -> float:
+        return float(self.stdout.splitlines()[1])
 
 
 def busy_seconds() -> float:
@@ -59,13 +74,13 @@ def measure(folder: Path, *argv: object, **env: object) -> Cost:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         cpu, wall = busy_seconds(), time.perf_counter()
         process = subprocess.Popen(list(map(str, argv)), cwd=folder, env=variables, stdout=out, stderr=err)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
+        process.wait()
         wall, cpu = time.perf_counter() - wall, busy_seconds() - cpu
         out.seek(0)
         err.seek(0)
         if process.returncode:
             sys.exit(f"{argv} failed:\n{out.read()[-2000:]}\n{err.read()[-2000:]}")
-        return Cost(wall, cpu, usage.ru_maxrss / 1024, out.read())
+        return Cost(wall, cpu, out.read())
 
 
 def expect(found: object, wanted: object) -> None:
@@ -101,8 +116,9 @@ class Bench:
         pattern = {"turbo": "@turbo/*/bin/turbo", "moon": "@moonrepo/core-*/moon"}[name]
         return (*OFFLINE, next((folder / "node_modules").glob(pattern)))
 
-    def keyrun(self, folder: Path, *args: object, home: str = "home") -> Cost:
-        return measure(folder, KEYRUN, *args, "--json", KEYRUN_HOME=self.work / home)
+    def keyrun(self, folder: Path, *args: object, home: str = "home", peak: bool = False) -> Cost:
+        parent = (sys.executable, "-c", WITH_PEAK) if peak else ()
+        return measure(folder, *parent, KEYRUN, *args, "--json", KEYRUN_HOME=self.work / home)
 
     @cached_property
     def turbo(self) -> tuple[object, ...]:
@@ -120,7 +136,7 @@ class Bench:
         folder = self.work / f"mirror-{packages}"
         if not folder.exists():
             measure(self.work, "git", "clone", "-q", "--mirror", self.repository(packages), folder)
-        return folder, self.keyrun(folder, "run", "--rev", "main", home=f"home-{packages}")
+        return folder, self.keyrun(folder, "run", "--rev", "main", home=f"home-{packages}", peak=True)
 
     @cached_property
     def large(self) -> tuple[Path, Cost]:
@@ -137,7 +153,7 @@ class Bench:
         self.commit(packages, "README.md", str(time.time()))
         measure(mirror, "git", "fetch", "-q")
         cost = self.keyrun(mirror, "plan", "--rev", "main", home=f"home-{packages}")
-        expect(json.loads(cost.stdout)["counts"]["hit"], 2 * packages)
+        expect(cost.counts["hit"], 2 * packages)
         return cost
 
     def plan(self) -> None:
@@ -156,7 +172,7 @@ class Bench:
             self.commit(1000, "README.md", str(time.time()))
             script = 'git fetch -q && exec "$0" run --rev main --json'
             ours.append(measure(mirror, "sh", "-c", script, KEYRUN, KEYRUN_HOME=self.work / "home-1000"))
-            expect(json.loads(ours[-1].stdout)["counts"]["hit"], 2000)
+            expect(ours[-1].counts["hit"], 2000)
             script = f'git clone -q --depth 1 "file://$0" {clone.name} && cd {clone.name} && exec "$@"'
             theirs.append(measure(self.work, "sh", "-c", script, self.repository(1000), *turbo))
             expect("2000 cached" in theirs[-1].stdout, True)
@@ -176,7 +192,7 @@ class Bench:
             os.sync()
             bare.append(measure(clones[0], "sh", "-ec", loop))
             ours.append(self.keyrun(clones[1], "run", "--jobs", 2, home=name))
-            expect(json.loads(ours[-1].stdout)["counts"]["ran"], 200)
+            expect(ours[-1].counts["ran"], 200)
             theirs.append(measure(clones[2], *self.peer("moon"), "run", ":build", ":test", "-c", 2))
             expect(len(list(clones[2].glob("packages/*/dist/out.txt"))), 100)
         own, peer = ((median(costs, "cpu") - median(bare, "cpu")) / 200 for costs in (ours, theirs))
@@ -187,23 +203,40 @@ class Bench:
         mirror, turbo = self.large[0], self.turbo
         self.commit(1000, "packages/p0000/src/f000.js", f"// {time.time()}")
         measure(mirror, "git", "fetch", "-q")
-        ran = json.loads(self.keyrun(mirror, "run", "--rev", "main", home="home-1000").stdout)["counts"]["ran"]
+        ran = self.keyrun(mirror, "run", "--rev", "main", home="home-1000").counts["ran"]
         planned = json.loads(measure(self.repository(1000), *turbo, "--dry=json").stdout)["tasks"]
         misses = sum(task["cache"]["status"] != "HIT" for task in planned)
         row("Tasks re-run by a comment edit in the root package, against Turborepo", str(ran), str(misses), "")
         measure(self.repository(1000), "git", "revert", "--no-edit", "HEAD")
 
     def scale(self) -> None:
-        sizes = {100: self.mirror(100), 1000: self.large}
-        if not all(json.loads(cold.stdout)["counts"]["ran"] == 2 * size for size, (_, cold) in sizes.items()):
-            sys.exit("scale needs an empty --work folder, to measure first runs")
-        plans = {size: [self.all_hit_plan(mirror, size) for _ in self.rounds] for size, (mirror, _) in sizes.items()}
-        colds = {size: [cold] for size, (_, cold) in sizes.items()}
-        for what, costs in (("All-hit plan", plans), ("First run", colds)):
-            for label, field, form in (("time", "wall", "{:.2f} s"), ("peak memory", "peak_mib", "{:.0f} MiB")):
-                large, small = (median(costs[size], field) for size in (1000, 100))
-                heading = f"{what}, {label}: 2,000 tasks against 200"
-                row(heading, form.format(large), form.format(small), f"{large / small:.1f} times")
+        sizes = {1000: self.large, 10_000: self.mirror(10_000)}
+        firsts = {size: [cost] for size, (_, cost) in sizes.items()}
+        plans: dict[int, list[Cost]] = {size: [] for size in sizes}
+        peaks: dict[int, list[Cost]] = {size: [] for size in sizes}
+        for size, (mirror, first) in sizes.items():
+            expect(first.counts["ran"], 2 * size)  # fails if --work was used before
+            # An edit to the definitions has them evaluated again, which is when a plan needs most memory.
+            self.commit(size, ".keyrun/ci.star", f"# {time.time()}")
+            measure(mirror, "git", "fetch", "-q")
+            peaks[size].append(self.keyrun(mirror, "plan", "--rev", "main", home=f"home-{size}", peak=True))
+        for _ in self.rounds:
+            for size, (mirror, _) in sizes.items():
+                plans[size].append(self.all_hit_plan(mirror, size))
+        for label, costs, field, form in (
+            ("All-hit plan, time", plans, "wall", "{:.2f} s"),
+            ("Plan after an edit to the definitions, time", peaks, "wall", "{:.2f} s"),
+            ("The same, peak memory", peaks, "peak_mib", "{:.0f} MiB"),
+            ("First run, time", firsts, "wall", "{:.0f} s"),
+            ("The same, peak memory", firsts, "peak_mib", "{:.0f} MiB"),
+        ):
+            large, small = (median(costs[size], field) for size in (10_000, 1000))
+            row(
+                f"{label}: 20,000 tasks against 2,000",
+                form.format(large),
+                form.format(small),
+                f"{large / small:.1f} times",
+            )
 
     def compare(self, label: str, ours: list[Cost], theirs: list[Cost]) -> None:
         own, peer = median(ours), median(theirs)

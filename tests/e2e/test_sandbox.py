@@ -2,12 +2,18 @@
 
 import os
 import signal
-import subprocess
+import sys
 
 import pytest
 
-from tests.support.repo import GATE, Report, at_gate, finish, processes_with, wait_until
+from tests.support.repo import GATE, Repo, Report, at_gate, finish, processes_with, wait_until
 from tests.support.servers import serve
+
+PEAK_KIB = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def test_the_contract(repo):
@@ -180,10 +186,9 @@ def test_ctrl_c_keeps_finished_results(repo):
 def test_trap_23_a_huge_log_streams_in_flat_memory(repo):
     # https://github.com/vercel/turborepo/issues/13907
     repo.define("task(name='t', run='head -c 400M /dev/zero; echo; echo the end')")
+    measured = Repo(repo.path, repo.env, [sys.executable, "-c", PEAK_KIB, *repo.command])
     for args in (["run"], ["logs", "t"], ["logs", "t", "--json"]):
-        process = repo.start(*args, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        assert (process.returncode, usage.ru_maxrss < 150 * 1024) == (0, True)
+        assert int(measured.keyrun(*args).text) < 100 * 1024
     assert repo.keyrun("logs", "t", "--lines", "2:").text == "the end\n"
     repo.keyrun("gc", "--max-size", "0")
 
