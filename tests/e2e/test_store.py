@@ -245,3 +245,22 @@ def test_gc_takes_nothing_from_under_a_run(chain):
     assert chain.output("a", "a/out") + chain.output("b", "b") == "2\n1\n2\n1\nx\n"
     chain.keyrun("gc", "--max-size", "0")
     assert os.listdir(chain.home / "layers") == []
+
+
+@pytest.mark.parametrize(
+    "damage", ["DROP TABLE results", "PRAGMA user_version = -7", "ALTER TABLE runs RENAME COLUMN tree TO trfe"]
+)
+def test_damaged_records_are_kept_aside(chain, damage):
+    chain.run()
+    with records(chain) as db:
+        db.execute(damage)
+    assert "the records were damaged" in chain.keyrun("run").stderr
+    assert (len(list(chain.home.glob("records.db.damaged-??????"))), chain.run().ran) == (1, set())
+
+
+def test_an_error_in_sound_records_loses_nothing(chain):
+    chain.run()
+    with records(chain) as db:
+        db.execute("CREATE TRIGGER refuse BEFORE INSERT ON runs BEGIN SELECT raise(ABORT, 'refused'); END")
+    assert chain.error("run", status=3)["message"] == "refused"
+    assert chain.plan()["counts"]["hit"] == 3

@@ -4,12 +4,13 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from keyrun.db.schema import FORMAT_VERSION, MIGRATIONS
 from keyrun.model.errors import MachineError
 
 BUSY_TIMEOUT_S = 60
+_IMPLAUSIBLE_VERSION = 10_000
 
 
 def connect(path: str) -> sqlite3.Connection:
@@ -32,22 +33,42 @@ def transaction(db: sqlite3.Connection) -> Iterator[None]:
         yield
 
 
-def is_damage(error: sqlite3.Error) -> bool:
-    """As opposed to a full disk, a lock or a lack of permission."""
-    code = getattr(error, "sqlite_errorcode", None)
-    if code is None:
-        return isinstance(error, sqlite3.OperationalError)  # stored text that is not UTF-8
-    damage = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
-    return code & 0xFF in damage
+def set_aside_if_damaged(path: str, error: sqlite3.Error) -> str | None:
+    """Returns the name under which the damaged file is kept, or None if the error had another cause."""
+    with _turn(path):
+        # Without a code, it is a stored value that does not decode, which SQLite's own check cannot see.
+        undecodable = isinstance(error, sqlite3.OperationalError) and not hasattr(error, "sqlite_errorcode")
+        if not undecodable and not _is_damaged(path):
+            return None
+        kept = f"{path}.damaged-{os.urandom(3).hex()}"
+        for suffix in ("-wal", "-shm", ""):
+            with suppress(FileNotFoundError):
+                os.rename(path + suffix, kept + suffix)
+        return kept
 
 
-def set_aside(path: str) -> str:
-    """Keeps the damaged file for whoever wants to recover it, and returns its new name."""
-    kept = f"{path}.damaged-{os.urandom(3).hex()}"
-    for suffix in ("-wal", "-shm", ""):
-        with suppress(FileNotFoundError):
-            os.rename(path + suffix, kept + suffix)
-    return kept
+def _is_damaged(path: str) -> bool:
+    try:
+        with closing(sqlite3.connect(path)) as db, closing(sqlite3.connect(":memory:")) as model:
+            version = _version(db)
+            if not 0 <= version <= FORMAT_VERSION or db.execute("PRAGMA integrity_check").fetchall() != [("ok",)]:
+                return True
+            model.executescript(";".join(MIGRATIONS[:version]))
+            return _columns(db) != _columns(model)
+    except sqlite3.DatabaseError as error:
+        damage = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+        return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF in damage
+
+
+def _columns(db: sqlite3.Connection) -> set[tuple[str, str]]:
+    return set(db.execute("SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c"))
+
+
+@contextmanager
+def _turn(path: str) -> Iterator[None]:
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _version(db: sqlite3.Connection) -> int:
@@ -56,10 +77,11 @@ def _version(db: sqlite3.Connection) -> int:
 
 def _migrate(db: sqlite3.Connection, path: str) -> None:
     # SQLite's busy timeout does not cover a change of journal mode, so first runs take turns.
-    with open(f"{path}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _turn(path):
         found = _version(db)
-        if not 0 <= found <= FORMAT_VERSION:
+        if not 0 <= found < _IMPLAUSIBLE_VERSION:
+            raise sqlite3.DatabaseError(f"{found} is no format version")
+        if found > FORMAT_VERSION:
             raise MachineError(
                 "store_too_new",
                 f"{path} has format version {found}, and this keyrun reads up to {FORMAT_VERSION}",

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import unicodedata
 
 from keyrun.define.limits import CPU_LIMIT_S, MEMORY_LIMIT
 from keyrun.model.errors import DefinitionError, Location, did_you_mean
@@ -48,6 +49,10 @@ def from_starlark(text: str, evaluating: str) -> DefinitionError:
     if match := re.search(r"does not match the type annotation `(.+)` for argument `(\w+)`", message):
         brackets = ", in brackets even if there is only one" if match[1].startswith("list") else ""
         return DefinitionError("wrong_type", message, f"Give {match[2]} as {match[1]}{brackets}.", at)
+    if match := re.search(r"invalid input `([^ -~])", message):
+        character = f"U+{ord(match[1]):04X} {unicodedata.name(match[1], '')}".strip()
+        hint = "Retype it: outside strings and comments, only plain ASCII is allowed."
+        return DefinitionError("syntax", f"unexpected character {character}", hint, at)
     if "Traceback" not in text and "Parse error" in message:
         hint = "Look for a missing comma, quote or bracket. Starlark has no while, class, import or try."
         return DefinitionError("syntax", message, "Indent with spaces." if "tabs" in message else hint, at)

@@ -118,6 +118,7 @@ class Misses:
                 self._leave(miss)
                 return joined
         self._running.add(name)
+        self._session.can_repeat &= miss.task.recipe.level != "open"
         self._session.observer.started(name, miss.reasons)
         future = self._workers.submit(self._executor.execute, miss.work)
         future.add_done_callback(lambda done: self._done.put((name, done)))

@@ -1,5 +1,6 @@
 """`keyrun run`: reuse what the store has, execute the rest, and record it all."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from keyrun.db.connection import transaction
 from keyrun.local.lookup import Lookup
 from keyrun.local.selection import Selected
 from keyrun.local.session import Session
+from keyrun.model.errors import KeyrunError
 from keyrun.model.ids import Digest, GitId
 from keyrun.model.results import Status, TaskRun, count, reuse
 from keyrun.plan.scheduler import Frontier
@@ -54,7 +56,11 @@ def run(
     project, store = selected.project, session.store
     driver = _Driver(selected, targets, jobs, fail_fast, rerun)
     with _signals_cancel(session) as interrupted:
-        tasks = driver.drive()
+        try:
+            tasks = driver.drive()
+        except KeyrunError:
+            store.history.end(session.checkout, driver.record, "FAILED", {})
+            raise
         status: Status = "PASSED"
         if any(task.status != "PASSED" for task in tasks):
             status = "CANCELED" if interrupted.is_set() else "FAILED"
@@ -75,7 +81,9 @@ def _signals_cancel(session: Session) -> Iterator[threading.Event]:
     """An exception at an arbitrary point could lose a finished result, so signals only set a flag."""
     interrupted = threading.Event()
 
-    def handle(*_: object) -> None:
+    def handle(number: int, _: object) -> None:
+        if interrupted.is_set() and number == signal.SIGINT:
+            os._exit(130)  # a second Ctrl-C does not wait; the sandboxes die with us
         interrupted.set()
         session.cancel.set()
 

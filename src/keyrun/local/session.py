@@ -4,10 +4,11 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from functools import cached_property
 from typing import TypeVar
 
-from keyrun.db.connection import is_damage, set_aside
+from keyrun.db.connection import set_aside_if_damaged
 from keyrun.model.environment import Package
 from keyrun.model.observer import Observer
 from keyrun.source.objects import Objects
@@ -25,6 +26,8 @@ class Session:
         self.folder = folder
         self.observer = observer
         self.cancel = threading.Event()
+        self.can_repeat = True
+        """False once an open task has started, which may have changed the world."""
         self.new_objects = os.path.join(store.scratch, "objects")
         """Where a snapshot of the working tree puts what the repository lacks."""
 
@@ -45,7 +48,6 @@ class Session:
     def solve(self, toolchains: list[str], platform: str) -> tuple[Package, ...]:
         from keyrun.toolchains.conda import Conda
 
-        os.makedirs(self.store.settings.cache, mode=0o700, exist_ok=True)
         return Conda(self.store.settings.cache, self.observer, self.cancel).solve(toolchains, platform)
 
     def close(self) -> None:
@@ -56,23 +58,22 @@ class Session:
 def in_session(folder: str, observer: Observer, operation: Callable[[Session], T]) -> T:
     """Damaged records cost their results, but not the operation: it starts again on new ones."""
     settings = read_settings()
+    session = None
 
     def attempt() -> T:
-        with Store(settings) as store:
-            session = Session(store, folder, observer)
-            try:
-                return operation(session)
-            finally:
-                session.close()
+        nonlocal session
+        with Store(settings) as store, closing(session := Session(store, folder, observer)):
+            return operation(session)
 
     try:
         try:
             return attempt()
         except sqlite3.DatabaseError as error:
-            if not is_damage(error):
+            if kept := set_aside_if_damaged(os.path.join(settings.home, RECORDS), error):
+                observer.warning(f"the records were damaged ({error}); starting new ones, and keeping {kept}")
+            # Even if they are sound now: another process may have just replaced them.
+            if session and not session.can_repeat:
                 raise
-            kept = set_aside(os.path.join(settings.home, RECORDS))
-            observer.warning(f"the records were damaged ({error}); starting new ones, and keeping the old as {kept}")
             return attempt()
     except (OSError, sqlite3.DatabaseError) as error:
         raise as_machine_error(error, settings.home) from error

@@ -122,3 +122,10 @@ def write_atomically(path: str, data: bytes, mode: int = 0o644) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(temporary)
+
+
+def make_state_folder(path: str) -> None:
+    """It is private, and if it lies in a working tree it does not become an input of the tasks."""
+    os.makedirs(path, mode=0o700, exist_ok=True)
+    if not os.listdir(path):
+        write_atomically(os.path.join(path, ".gitignore"), b"*\n")

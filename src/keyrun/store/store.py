@@ -14,7 +14,7 @@ from typing import Self
 from keyrun.db.connection import connect, transaction
 from keyrun.model.ids import Key
 from keyrun.store.blobs import Blobs
-from keyrun.store.folders import remove_tree, write_atomically
+from keyrun.store.folders import make_state_folder, remove_tree, write_atomically
 from keyrun.store.history import History
 from keyrun.store.locks import FileLock, is_held
 from keyrun.store.results import Results
@@ -28,12 +28,11 @@ _DIGEST_SIZE = 32
 class Store:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        os.makedirs(settings.home, mode=0o700, exist_ok=True)
+        make_state_folder(settings.home)
         self.sessions, self.claims, self.memos, self.git_objects = map(
             self._folder, ("sessions", "claims", "memos", "git-objects")
         )
         self.layers = SealedFolders(self._folder("layers"))
-        self._ignore_self()
         self.db = connect(os.path.join(settings.home, RECORDS))
         self.session = f"{time.time_ns() // 1_000_000}-{os.urandom(3).hex()}"
         self.scratch = os.path.join(self.sessions, self.session)
@@ -121,10 +120,3 @@ class Store:
         with suppress(FileExistsError):
             os.mkdir(path)
         return path
-
-    def _ignore_self(self) -> None:
-        # A new home inside a working tree must not become an input of the tasks that it records.
-        home = self.settings.home
-        if not os.path.exists(os.path.join(home, RECORDS)) and not os.path.exists(os.path.join(home, ".git")):
-            with suppress(FileExistsError), open(os.path.join(home, ".gitignore"), "x") as stream:
-                stream.write("*\n")

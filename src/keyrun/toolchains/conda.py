@@ -10,12 +10,13 @@ from typing import Any
 from keyrun.model.environment import CONDA_SUBDIRS, Package
 from keyrun.model.errors import DefinitionError, MachineError
 from keyrun.model.observer import Observer
-from keyrun.store.folders import remove_tree
+from keyrun.store.folders import make_state_folder, remove_tree
 from keyrun.toolchains.helper import HelperFailed, run_helper
 
 
 class Conda:
     def __init__(self, cache: str, observer: Observer, cancel: threading.Event) -> None:
+        make_state_folder(cache)
         self._cache = os.path.join(cache, "conda")
         self._observer = observer
         self._cancel = cancel

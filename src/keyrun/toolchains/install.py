@@ -12,7 +12,7 @@ from keyrun.model.environment import Environment, Package, packages_digest
 from keyrun.model.errors import MachineError
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.observer import Observer
-from keyrun.store.folders import Owner, remove_tree
+from keyrun.store.folders import Owner, make_state_folder, remove_tree
 from keyrun.store.sealed import SealedFolders
 from keyrun.toolchains import builtin, host, oci, roots
 from keyrun.toolchains.conda import Conda
@@ -32,7 +32,7 @@ class Installer:
     """Safe to share between threads. Each folder is checked once, when it is first needed."""
 
     def __init__(self, cache: str, owner: Owner, observer: Observer, cancel: threading.Event) -> None:
-        os.makedirs(cache, mode=0o700, exist_ok=True)
+        make_state_folder(cache)
         self.folder = os.path.join(cache, "installed")
         os.makedirs(self.folder, exist_ok=True)
         self._folders = SealedFolders(self.folder)

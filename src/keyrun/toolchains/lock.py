@@ -38,7 +38,7 @@ def render(lock: Lock) -> str:
 def parse(data: bytes) -> Lock:
     try:
         document = json.loads(data.decode("utf-8-sig"))
-        if document["version"] != VERSION:
+        if document["version"] > VERSION:
             message = f"the lock has version {document['version']}, and this keyrun reads version {VERSION}"
             raise DefinitionError("lock_too_new", message, "Upgrade keyrun.", Location(PATH))
         if document["platform"] not in CONDA_SUBDIRS:
