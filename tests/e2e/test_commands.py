@@ -161,6 +161,14 @@ def test_a_reader_that_goes_away_does_not_stop_the_run(repo):
     assert repo.run().ran == set()
 
 
+def test_output_that_cannot_be_written_is_the_machines_failure(repo):
+    repo.shell("echo said")
+    with open("/dev/full", "w") as full:
+        for args in (["run"], ["plan"], ["logs", "probe"], ["plan", "--json"], ["logs", "nope", "--json"]):
+            stderr = finish(repo.start(*args, stdout=full), 3).stderr
+            assert "--json" in args or "cannot write to <stdout>" in stderr
+
+
 def test_doctor_runs_a_task(repo):
     report = repo.json("doctor")
     assert report["ok"] is True

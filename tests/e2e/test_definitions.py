@@ -30,7 +30,7 @@ def test_an_error_gives_file_line_source_and_a_next_step_before_anything_runs(re
         ("taks(name='t', run='x')", "unknown_name", 'Did you mean "tasks" or "task"?'),
         ("task(name='t', run='x', inputs='src')", "wrong_type", "in brackets"),
         ("task(name='t', run='x', env={'A': 1})", "wrong_type", "dict[str, str]"),
-        ("task(name='t', run='x', toolchains=['go'])", "wrong_type", "Toolchain"),
+        ("task(name='t', run='x', toolchains=['go'])", "wrong_type", '[toolchain("NAME@VERSION")]'),
         ("task(name='t',\N{NO-BREAK SPACE}run='x')", "syntax", "U+00A0 NO-BREAK SPACE"),
         ("task(name='t' run='x')", "syntax", "missing comma"),
         ("task(name='t', run='x', inputs=['src/mian.c'])", "missing_input", 'Did you mean "src/main.c"?'),
@@ -52,6 +52,8 @@ def test_an_error_gives_file_line_source_and_a_next_step_before_anything_runs(re
         ("task(name='t', run='x', root=oci_root('debian:12'))", "bad_value", "by digest"),
         ("task(name='t', run='x', inputs=['{1..99999999}'])", "limit", "alternatives"),
         ("task(name='ok', run='x')", "duplicate_name", "first at .keyrun/ci.star:1"),
+        ("task(name='t', run='x', gpus=1)", "unknown_field", 'does not support "gpus"'),
+        ("check('pr', tasks=tasks() + tests('tset:*'))", "unknown_task", 'no test matches "tset:*"'),
         ("check('pr', tasks=['okk'])", "unknown_task", 'Did you mean "ok"?'),
         ("read_file('src/man.c')", "missing_file", 'Did you mean "src/main.c"?'),
         ("read_file('/etc/passwd')", "bad_value", "inside the repository"),
@@ -77,6 +79,12 @@ def test_a_cycle_prints_its_path(repo):
 def test_a_misspelt_target_and_missing_definitions(repo):
     assert repo.error("run")["code"] == "no_definitions"
     assert repo.define("task(name='build', run='true')").error("run", "bulid")["hint"] == 'Did you mean "build"?'
+
+
+def test_ignored_definitions_and_an_empty_check_are_named(repo):
+    repo.define("task(name='t', run='false')\ncheck('pr', tasks=tests())", {".gitignore": ".*"})
+    assert repo.error("run")["hint"] == "Git ignores .keyrun/ci.star. Add it with `git add -f`."
+    assert 'check "pr" has no task' in repo.write({".gitignore": ""}).keyrun("run", "pr").stderr
 
 
 def test_typed_macros_load_from_the_repository_and_errors_point_into_them(repo):

@@ -3,12 +3,13 @@
 import hashlib
 import os
 import shutil
+import time
 import zlib
 from pathlib import Path
 
 import pytest
 
-from tests.support.repo import Repo
+from tests.support.repo import Repo, finish, wait_until
 
 CAT = "task(name='t', run='cat src/a', inputs=['src'])"
 
@@ -119,16 +120,46 @@ def test_a_sparse_checkout_has_the_keys_of_a_full_one(origin, index):
     [
         ("update-index", "--assume-unchanged", "src/a"),
         ("update-index", "--skip-worktree", "src/a"),
-        ("update-index", "--split-index"),
         ("config", "core.trustctime", "false"),
+        ("config", "core.checkStat", "minimal"),
+        ("config", "core.fsmonitor", "printf 'token\\0' #"),
     ],
     ids=lambda args: args[1],
 )
 def test_no_git_setting_hides_an_edit(origin, hide):
+    file = origin.path / "src/a"
+    os.utime(file, (1e9, 1e9))
     origin.git(*hide)
+    for _ in range(2):
+        origin.git("status")
     origin.run()
-    assert origin.write({"src/a": "two"}).run().ran == {"t"}
-    assert origin.log("t") == "two"
+    wait_until(lambda: time.time() > file.stat().st_ctime // 1 + 1.05)  # git reads whole seconds
+    file.write_text("two")
+    os.utime(file, (1e9, 1e9))
+    assert origin.git("status", "--short") == ""
+    assert (origin.run().ran, origin.log("t")) == ({"t"}, "two")
+    file.unlink()
+    assert origin.error("run")["code"] == "missing_input"
+
+
+def test_a_split_index_is_read_and_left_alone(origin):
+    origin.git("update-index", "--split-index")
+    before = contents(origin.write({f"src/{n}": "" for n in range(50)}).path)
+    origin.run()
+    assert contents(origin.path) == before
+
+
+def test_an_edit_inside_a_nested_repository_is_a_miss(repo):
+    inner = Repo.create(repo.path / "third", repo.env)
+    inner.write({"f": "1"}).commit()
+    repo.define("task(name='t', run='cat third/f', inputs=['third'])").run()
+    inner.write({"f": "2"})
+    before = contents(repo.path)
+    assert (repo.run().ran, repo.log("t"), repo.run().ran) == ({"t"}, "2", set())
+    assert contents(repo.path) == before
+    inner.write({"f": "3"})
+    assert repo.keyrun("repro", "t", "--", "cat", "third/f").text == "2"
+    assert list(repo.define("task(name=str(glob('**/f')), run='true')").plan().each("state")) == ["[]"]
 
 
 def test_replace_refs_are_ignored(origin):
@@ -170,10 +201,9 @@ def test_trap_2_submodules(repo, tmp_path, pattern):
     assert repo.log("t") == "1"
 
     inner = Repo(repo.path / "vendor/lib", repo.env).write({"v.txt": "2"})
-    assert "without its uncommitted changes" in repo.keyrun("run").stderr
-    inner.commit()
-    assert repo.run().reasons("t") == [("input", "vendor/lib")]
-    assert repo.log("t") == "2"
+    assert (repo.run().reasons("t"), repo.log("t")) == ([("input", "vendor/lib")], "2")
+    inner.write({"v.txt": "3"}).commit()
+    assert (repo.run().reasons("t"), repo.log("t")) == ([("input", "vendor/lib")], "3")
 
     unfetched = repo.clone("unfetched").using(KEYRUN_HOME=tmp_path / "other-home")
     assert unfetched.key() == repo.key("--rev", "HEAD")
@@ -192,8 +222,24 @@ def test_trap_3_lfs_gives_the_real_bytes_or_a_refusal(repo, programs):
     assert repo.keyrun("logs", "t").stdout == data
     repo.write({"big.bin": b"edited"}).run()
     assert repo.log("t") == "edited"
+    assert list(repo.define("task(name=read_file('big.bin'), run='true')").plan().each("state")) == ["edited"]
 
     (stored,) = (repo.path / ".git/lfs").rglob(hashlib.sha256(data).hexdigest())
     stored.write_bytes(b"damaged")
     for clone in (repo, repo.clone("pointers-only")):
         assert "git lfs fetch" in clone.run("--rev", "HEAD", "--rerun", status=3).task("t")["message"]
+
+
+def test_a_stalled_fetch_does_not_hold_up_a_cancel(origin, tmp_path):
+    partial = origin.clone("partial", "--bare", "--filter=blob:none")
+    partial.plan("--rev", "main")
+    stalled = tmp_path / "stalled"
+    partial.git("config", "remote.origin.uploadpack", f"touch {stalled}; while [ -e {stalled} ]; do sleep .1; done #")
+    process = partial.start("run", "--rev", "main")
+    wait_until(stalled.exists)
+    process.terminate()
+    try:
+        finish(process, 130)
+    finally:
+        partial.git("config", "--unset", "remote.origin.uploadpack")
+        stalled.unlink()

@@ -250,6 +250,7 @@ def test_a_pass_that_needed_a_retry_stays_flaky(repo):
     for report in (Report(finish(process).json), repo.run()):
         assert (report.task("t")["status"], report.task("t")["flaky"]) == ("PASSED", True)
     assert repo.json("explain", "t")["execution"]["attempts"] == 2
+    assert "flaky:  t" in repo.keyrun("run").text
 
 
 def test_open_tasks_run_only_when_named_and_are_never_reused(repo):

@@ -20,7 +20,8 @@ def test_trap_20_an_output_folder_is_replaced_not_merged(repo, tmp_path):
     # https://github.com/vercel/turborepo/issues/4566
     build(repo, "mkdir build; echo new > build/db", "['build']")
     repo.write({"build/db": "old", "build/db-wal": "left over", "unrelated": ""})
-    assert repo.json("outputs", "t", "--to", ".")["outputs"] == ["build"]
+    report = repo.json("outputs", "t", "--to", ".")
+    assert (report["outputs"], report["removed"]) == (["build"], ["build/db-wal"])
     assert {path.name: path.read_text() for path in (repo.path / "build").iterdir()} == {"db": "new\n"}
     assert sorted(os.listdir(repo.path)) == [".git", ".keyrun", "build", "unrelated"]
 

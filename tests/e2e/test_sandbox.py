@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+import time
+from contextlib import suppress
 
 import pytest
 
@@ -60,6 +62,43 @@ def test_a_task_holds_no_privilege_and_no_way_to_the_store(repo):
     assert int(processes) <= 4
 
 
+def test_nothing_is_inherited_from_the_callers_shell(repo):
+    script = "grep -E '^Sig(Ign|Blk)' /proc/self/status; ulimit -S -c -d -f -n -s -t -v"
+    plain = repo.shell(script)
+    hostile = (
+        "trap '' HUP QUIT USR1; ulimit -S -n 200 -f 900000 -v 8000000 -s 4000 -t 500; exec env --block-signal=USR2"
+    )
+    Repo(repo.path, repo.env, ["bash", "-c", f'{hostile} "$@"', "-", *repo.command]).run("--rerun")
+    assert repo.log("probe") == plain
+    assert plain.count("0" * 16) == 2
+
+
+def test_commands_and_variables_are_utf8_in_any_locale(repo):
+    ascii_only = repo.using(LC_ALL="POSIX", PYTHONCOERCECLOCALE=0, PYTHONUTF8=0).write({"é/ü": "in"})
+    assert ascii_only.shell("echo é $X; cat ü", "env={'X': 'ß'}, inputs=['é'], workdir='é'") == "é ß\nin"
+
+
+def test_a_task_that_got_our_signal_too_is_canceled_not_judged(repo, unique):
+    script = f'trap "exit 0" TERM; {GATE} # {unique}'
+    process = repo.define(f"task(name='t', run='{script}')").start("run", "--json")
+    at_gate(repo)
+    for pid in [process.pid, *processes_with(unique)[2:]]:  # the first two are bubblewrap's
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    assert Report(finish(process, 130).json).each("status") == {"t": "CANCELED"}
+    assert repo.plan().each("state") == {"t": "run"}
+
+
+def test_time_that_keyrun_spends_suspended_is_not_the_tasks(repo):
+    process = repo.define(f"task(name='t', run='{GATE}; seq 200000', timeout='4s')").start("run")
+    release = at_gate(repo)
+    process.send_signal(signal.SIGSTOP)
+    release()
+    time.sleep(4.5)
+    process.send_signal(signal.SIGCONT)
+    assert "PASSED" in finish(process).text
+
+
 def test_bubblewrap_is_never_root_on_the_host(repo, unique):
     process = repo.define(f"task(name='t', run='{GATE} # {unique}')").start("run")
     release = at_gate(repo)
@@ -84,10 +123,13 @@ def test_a_string_runs_under_strict_bash_and_a_list_as_it_is(repo):
         task(name = "unset", run = "echo $NOPE")
         task(name = "list", run = ["echo", "$HOME; *", "--bind"], env = {"--ro-bind": "$(x)"})
         task(name = "absent", run = ["no-such-program"])
+        task(name = "plain file", run = ["/etc/hosts"])
+        task(name = "own path", run = "echo $PATH", env = {"PATH": "/elsewhere"})
         """
     )
     report = repo.run(status=1)
-    assert report.each("verdict") == {"pipe": "code", "unset": "code", "list": "passed", "absent": "code"}
+    assert {name for name, verdict in report.each("verdict").items() if verdict != "code"} == {"list", "own path"}
+    assert "executable bit" in report.task("plain file")["message"]
     assert repo.log("list") == "$HOME; * --bind\n"
     assert "not found" in report.task("absent")["message"]
 
@@ -225,6 +267,7 @@ def test_a_service_is_a_real_postgresql(locked):
 @pytest.mark.parametrize(
     ("service", "said"),
     [
+        ("run = 'sleep 999', ready = 'sleep 999', timeout = '1s'", "not ready after 1s"),
         ("run = 'exit 4', ready = 'false'", "service 1 exited with status 4"),
         ("run = 'sleep 999', ready = 'echo nope; false', timeout = '1s'", "not ready after 1s. Its check said: nope"),
     ],

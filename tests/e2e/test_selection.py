@@ -72,6 +72,15 @@ def test_a_base_lists_tasks_added_removed_and_redefined(branch):
     assert "  redefined: test:web" in branch.keyrun("plan", "--base", "main").text
 
 
+def test_in_a_fresh_clone_a_miss_is_explained_against_the_base(branch):
+    branch.run()
+    clone = branch.clone("fresh")
+    clone.write({"lib": "good too"}).commit()
+    for report in (clone.plan("--base", "HEAD~1"), clone.run("--base", "HEAD~1")):
+        assert report.reasons("build:lib") == [("input", "lib")]
+        assert report.reasons("test:lib") == [("upstream", "build:lib")]
+
+
 def test_a_broken_base_affects_everything(repo):
     repo.define("broken(").commit()
     done = repo.define(GRAPH, {"lib": "", "web": ""}).keyrun("plan", "pr", "--base", "HEAD", "--json")

@@ -137,10 +137,17 @@ def test_rot_never_reaches_the_user(chain):
     assert chain.run().ran == {"b"}
 
 
+def test_a_blob_that_cannot_be_read_is_a_miss(chain):
+    chain.run()
+    blob(chain, b"2\n1\nx\n").unlink()
+    blob(chain, b"2\n1\nx\n").mkdir()
+    assert (chain.run().ran, chain.output("b", "b")) == ({"b"}, "2\n1\nx\n")
+
+
 def test_a_changed_layer_is_built_again(chain):
     chain.run()
     (cached,) = chain.home.glob("layers/*/a/out")
-    cached.write_text("9\n9\n")
+    rot(cached)
     chain.write({"extra": "y\n"}).run()
     assert chain.output("b", "b") == "2\n1\ny\n"
 
@@ -168,16 +175,18 @@ def test_kill_9_at_random_points_ends_in_a_correct_run(chain, seed, unique):
     started = time.monotonic()
     chain.using(KEYRUN_HOME=chain.home.with_name("timing")).run()
     whole_run = time.monotonic() - started
+    statuses = []
     for turn in range(5):
         chain.write({"in": f"{turn}\n"})
         for _ in range(2):
             process = chain.start("run")
             time.sleep(dice.uniform(0.1, 1) * whole_run)
             process.kill()
-            finish(process, None)
+            statuses.append(finish(process, None).status)
         wait_until(lambda: not processes_with(unique))
         chain.run()
         assert chain.output("c", "c") == f"{turn}\nx\n" * 2
+    assert -9 in statuses
     chain.keyrun("gc")
     assert os.listdir(chain.home / "sessions") + os.listdir(chain.home / "claims") == []
 
@@ -211,6 +220,21 @@ def test_a_full_disk_is_a_machine_failure_and_the_next_run_is_correct(small_disk
     os.unlink(f"{disk}/filler")
     assert repo.run().ran == {"t"}
     assert len(repo.output("t", "out")) == 3 << 20
+
+
+@pytest.mark.parametrize("then", ["exit 1", "echo fallback > out"])
+def test_a_disk_that_was_full_for_a_moment_is_a_machine_failure_too(small_disk, then):
+    repo, _ = small_disk
+    repo.define(f"task(name='t', run='head -c 40M /dev/zero > out || {{ rm out; {then}; }}', outputs=['out'])")
+    assert "is full" in repo.run(status=3).task("t")["message"]
+
+
+def test_an_open_task_is_not_run_again_when_damage_shows_after_it(repo):
+    repo.define("task(name='deploy', run='true', level='open')").run("deploy")
+    with records(repo) as db:
+        db.execute("DROP TABLE usage")
+    assert repo.keyrun("run", "deploy", status=3).text.count("start") == 1
+    assert repo.run("deploy").ran == {"deploy"}
 
 
 SIZED = "[task(name = n, run = 'head -c 1M /dev/urandom > ' + n, outputs = [n]) for n in ['a', 'b', 'c']]"

@@ -143,7 +143,7 @@ class Repo:
 
     def shell(self, script, fields=""):
         """Runs a script as a task, and returns what it printed."""
-        self.define(f"task(name = 'probe', run = {json.dumps(textwrap.dedent(script))}, {fields})")
+        self.define(f"task(name = 'probe', run = {json.dumps(textwrap.dedent(script), ensure_ascii=False)}, {fields})")
         self.keyrun("run", "probe")
         return self.log("probe")
 
@@ -176,7 +176,7 @@ def processes_with(marker):
                 found.append(int(entry.name))
         except OSError:
             continue
-    return found
+    return sorted(found)
 
 
 GATE = "touch started; until [ -s started ]; do sleep 0.02; done"

@@ -61,6 +61,7 @@ def select(files, written):
         (". !s* !app", ".env go.mod"),
         ("go.mod/*", ""),
         ("app/[id]/*.ts", "app/[id]/p.ts app/i/p.ts"),
+        ("{./go.mod,.env}", ".env go.mod"),
         ("SRC/*", ""),
     ],
 )

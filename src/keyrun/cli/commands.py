@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from keyrun.cli import text
-from keyrun.cli.output import print_json, printable, write
+from keyrun.cli.output import print_json, printable, write, writing_to
 from keyrun.cli.progress import progress_for
 from keyrun.model.environment import CONDA_SUBDIRS
 
@@ -128,10 +128,9 @@ def logs(task: str, lines: str, run_id: str | None, as_json: bool) -> None:
         raise click.BadParameter("write A:B with 1 <= A <= B, such as 120:180.", param_hint="--lines")
 
     def copy(session: "Session") -> None:
-        try:
-            sys.stdout.buffer.writelines(log_bytes(session, task, run_id, wanted)[1])
-        except BrokenPipeError:
-            return
+        chunks = log_bytes(session, task, run_id, wanted)[1]
+        with writing_to(sys.stdout):
+            sys.stdout.buffer.writelines(chunks)
 
     _perform((lambda session: log_page(session, task, run_id, wanted)) if as_json else copy, as_json, lambda _: "")
 

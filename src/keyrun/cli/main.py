@@ -19,7 +19,10 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    status = _dispatch(sys.argv[1:])
+    try:
+        status = _dispatch(sys.argv[1:])
+    except KeyrunError as unprintable:
+        status = unprintable.exit_status
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

@@ -1,13 +1,16 @@
 """Writing values and errors, as JSON or as text that is safe on a terminal."""
 
+import errno
 import json
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from typing import TextIO
 
-from keyrun.model.errors import KeyrunError
+from keyrun.model.errors import KeyrunError, MachineError
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SCALARS = {str, int, float, bool}
@@ -18,13 +21,22 @@ def printable(text: str) -> str:
     return _ESCAPES.sub("", text)
 
 
-def write(stream: TextIO, text: str) -> None:
+@contextmanager
+def writing_to(stream: TextIO) -> Iterator[None]:
     """A reader that has gone away, as `head` does, is no reason to stop a run."""
     try:
-        stream.write(text)
+        yield
         stream.flush()
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if error.errno not in (errno.EPIPE, errno.EIO):  # EIO is a terminal that was closed
+            hint = "Check where the output is redirected."
+            raise MachineError("cannot_print", f"cannot write to {stream.name}: {error.strerror}", hint) from None
+
+
+def write(stream: TextIO, text: str) -> None:
+    with writing_to(stream):
+        stream.write(text)
 
 
 def print_json(value: object) -> None:

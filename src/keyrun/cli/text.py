@@ -46,6 +46,8 @@ def counted(number: int, noun: str) -> str:
 def run(value: Run) -> str:
     failed = [task for task in value.tasks if task.status == "FAILED"]
     lines = _table(("failed:", task.task, task.message or "") for task in failed[:_LISTED])
+    flaky = [task.task for task in value.tasks if task.verdict == "flaky"]
+    lines += _table(("flaky:", name, "it passed, but has also failed with the same key") for name in flaky[:_LISTED])
     if tested := next((task for task in failed if task.execution), None):
         name = shlex.quote(tested.task)
         lines.append(f"Next: `keyrun logs {name}` for all of its output, `keyrun repro {name}` for a shell.")
@@ -98,7 +100,8 @@ def outputs(value: Outputs) -> str:
     if not value.outputs:
         return f"{value.task} declares no outputs."
     amount = f"{counted(value.files, 'file')}, {format_size(value.size)}"
-    return f"Wrote {', '.join(value.outputs)} under {value.to} ({amount})."
+    wrote = f"Wrote {', '.join(value.outputs)} under {value.to} ({amount})."
+    return "\n".join([*_table(_labelled("removed", value.removed)), wrote])
 
 
 def runs(value: Runs) -> str:

@@ -21,7 +21,7 @@ from keyrun.plan.graph import in_dependency_order
 
 def evaluate(tree: DefinitionsTree, observer: Observer) -> Definitions:
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "keyrun.define.interpreter", *tree.entry_files()],
+        [sys.executable, "-P", "-m", "keyrun.define.interpreter", *map(json.dumps, tree.entry_files())],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

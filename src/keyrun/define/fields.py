@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, cast, get_args
 
@@ -56,7 +56,7 @@ def task(at: Location, fields: Sequence[Any]) -> Task:
 
 def check(at: Location, fields: Sequence[Any], tasks: Mapping[str, Task]) -> Check:
     name, members, required_on, post_merge = fields
-    chosen = list(_members(members, tasks, if_affected=False))
+    chosen = [(member, selector["if_affected"]) for selector in members for member in _members(selector, tasks)]
     return Check(
         values.name(name),
         at,
@@ -67,21 +67,14 @@ def check(at: Location, fields: Sequence[Any], tasks: Mapping[str, Task]) -> Che
     )
 
 
-def _members(members: Sequence[Any], tasks: Mapping[str, Task], *, if_affected: bool) -> Iterator[tuple[str, bool]]:
-    for member in members:
-        if isinstance(member, str) or "name" in member:
-            written = member if isinstance(member, str) else member["name"]
-            names = [written] if written in tasks else matching(written, tasks)
-            if not names:
-                hint = did_you_mean(written, tasks, "Define that task, or take it out of the check.")
-                raise Invalid(f'"{written}" is not a task', hint, "unknown_task")
-        elif member["select"] == "affected":
-            yield from _members(member["of"], tasks, if_affected=True)
-            continue
-        else:
-            names = matching(member["of"][0], tasks)
-            names = [name for name in names if member["select"] == "tasks" or tasks[name].kind == "test"]
-        yield from ((name, if_affected) for name in names)
+def _members(selector: Mapping[str, Any], tasks: Mapping[str, Task]) -> list[str]:
+    pattern, what = selector["pattern"], "test" if selector["tests_only"] else "task"
+    names = [pattern] if pattern in tasks else matching(pattern, tasks)
+    names = [name for name in names if what == "task" or tasks[name].kind == "test"]
+    if not names and pattern != "*":
+        hint = did_you_mean(pattern, tasks.keys() - {pattern}, f"Define such a {what}, or take it out of the check.")
+        raise Invalid(f'no {what} matches "{pattern}"', hint, "unknown_task")
+    return names
 
 
 def _env(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:

@@ -65,7 +65,7 @@ class Interpreter:
         prelude.add_callable("_read_file", lambda path: ask("read_file", path))
         starlark.eval(prelude, starlark.parse(PRELUDE, source, self._dialect), self._globals)
         self._prelude = prelude.freeze()
-        names = re.findall(r"^(?:def )?(\w+)(?:\(| =)", source, re.MULTILINE)
+        names = re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(| =)", source, re.MULTILINE)
         self._import_prelude = f"load({', '.join(map(json.dumps, [PRELUDE, *names]))})"
 
     def evaluate(self, path: str) -> starlark.FrozenModule:
@@ -125,7 +125,7 @@ def main() -> None:
             resource.setrlimit(limit, (value, value))
     interpreter = Interpreter()
     try:
-        for path in sys.argv[1:]:
+        for path in map(json.loads, sys.argv[1:]):
             interpreter.evaluate(path)
         interpreter.flush()
         send(done=True)

@@ -3,6 +3,7 @@
 import marshal
 import os
 import sys
+from importlib.machinery import PathFinder
 from typing import Any
 
 from keyrun.define.tree import FOLDER_NAME, DefinitionsTree
@@ -40,8 +41,10 @@ def load_definitions(tree: DefinitionsTree, selector: Selector, store: Store, ob
 def _code_version() -> list[object]:
     """Changes whenever the code that evaluates definitions is replaced or edited."""
     stamps: list[object] = [sys.hexversion]
-    for layer in ("define", "model", "plan"):
-        with os.scandir(os.path.join(_PACKAGE, layer)) as entries:
+    folders = [os.path.join(_PACKAGE, layer) for layer in ("define", "model", "plan")]
+    starlark = PathFinder.find_spec("starlark")
+    for folder in folders + ([os.path.dirname(starlark.origin)] if starlark and starlark.origin else []):
+        with os.scandir(folder) as entries:
             stamps += sorted((e.name, e.stat().st_size, e.stat().st_ctime_ns) for e in entries if e.is_file())
     return stamps
 

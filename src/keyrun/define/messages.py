@@ -13,6 +13,12 @@ LESS_WORK = "Look for a loop, a recursion or a value that grows without bound. H
 
 _PLACE = re.compile(r"^ *(?:\* (.+):(\d+), in |--> (.+):(\d+):\d+$)", re.MULTILINE)
 _MESSAGE = re.compile(r"^error: (.*?)(?=\n *--> |\Z)", re.MULTILINE | re.DOTALL)
+_EXAMPLES = {
+    "toolchains": 'Write toolchains = [toolchain("NAME@VERSION")].',
+    "root": 'Write root = oci_root("REF@sha256:…").',
+    "services": 'Write services = [service(run = "…", ready = "…")].',
+}
+_NOT_YET = ("caches", "emits", "gpus", "secrets", "shards")
 _MANUAL = "See docs/definitions.md for what definitions can use."
 
 
@@ -34,21 +40,25 @@ def from_starlark(text: str, evaluating: str) -> DefinitionError:
         return out_of_memory(at)
     if match := re.search(r"Found `(\w+)`.* extra named parameter\(s\) for call to @keyrun//prelude\.(\w+)", message):
         field, function = match.groups()
+        if function == "task" and field in _NOT_YET:
+            message = f'this version of keyrun does not support "{field}"'
+            return DefinitionError("unknown_field", message, "Take it out of the call.", at)
         known = _parameters(function)
         hint = did_you_mean(field, known, f"It takes: {', '.join(known)}.")
         return DefinitionError("unknown_field", f'{function}() has no field "{field}"', hint, at)
     if match := re.search(r"Missing .*parameter `(\w+)` for call to `?(?:\S+\.)?(\w+)", message):
         return DefinitionError(
-            "missing_field", f"{match[2]}() needs {match[1]}", f"Add {match[1]} = … to the call.", at
+            "missing_field", f"{match[2]}() needs {match[1]}", f"Give it by name, as {match[1]} = …", at
         )
     if match := re.search(r"Variable `(\w+)` not found(?:, did you mean `(\w+)`)?", message):
-        close = difflib.get_close_matches(match[1], re.findall(r"^def (\w+)", _prelude(), re.MULTILINE), 2, 0.75)
+        close = difflib.get_close_matches(match[1], re.findall(r"^def ([a-z]\w*)", _prelude(), re.MULTILINE), 2, 0.75)
         guesses = " or ".join(f'"{name}"' for name in dict.fromkeys(filter(None, [match[2], *close])))
         hint = f"Did you mean {guesses}?" if guesses else f"Define it above this line, or load it. {_MANUAL}"
         return DefinitionError("unknown_name", f'"{match[1]}" is not defined', hint, at)
     if match := re.search(r"does not match the type annotation `(.+)` for argument `(\w+)`", message):
         brackets = ", in brackets even if there is only one" if match[1].startswith("list") else ""
-        return DefinitionError("wrong_type", message, f"Give {match[2]} as {match[1]}{brackets}.", at)
+        hint = _EXAMPLES.get(match[2], f"Give {match[2]} as {match[1]}{brackets}.")
+        return DefinitionError("wrong_type", message, hint, at)
     if match := re.search(r"invalid input `([^ -~])", message):
         character = f"U+{ord(match[1]):04X} {unicodedata.name(match[1], '')}".strip()
         hint = "Retype it: outside strings and comments, only plain ASCII is allowed."

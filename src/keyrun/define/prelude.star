@@ -6,7 +6,7 @@ Host = record(host = list[str])
 Root = record(image = str)
 Service = record(run = str | list[str], ready = None | str | list[str], timeout = str)
 Literal = record(literal = str)
-Selector = record(select = str, of = list)
+Selector = record(pattern = str, tests_only = bool, if_affected = bool)
 
 def task(
         name: str,
@@ -41,7 +41,7 @@ def check(
         tasks: list[str | Task | Selector],
         required_on: list[str] = [],
         post_merge: bool = False) -> None:
-    _check(call_stack(), [name, tasks, required_on, post_merge])
+    _check(call_stack(), [name, _selectors(tasks, False), required_on, post_merge])
 
 def toolchain(spec: str) -> Toolchain:
     return Toolchain(toolchain = spec)
@@ -68,10 +68,20 @@ def read_file(path: str) -> str:
 # Selectors are lists, so that `tests() + [lint]` works.
 
 def tasks(pattern: str = "*") -> list[Selector]:
-    return [Selector(select = "tasks", of = [pattern])]
+    return [Selector(pattern = pattern, tests_only = False, if_affected = False)]
 
 def tests(pattern: str = "*") -> list[Selector]:
-    return [Selector(select = "tests", of = [pattern])]
+    return [Selector(pattern = pattern, tests_only = True, if_affected = False)]
 
 def affected(tasks: list[str | Task | Selector]) -> list[Selector]:
-    return [Selector(select = "affected", of = tasks)]
+    return _selectors(tasks, True)
+
+def _selectors(members, if_affected):
+    return [
+        Selector(
+            pattern = member if type(member) == "string" else getattr(member, "name", None) or member.pattern,
+            tests_only = getattr(member, "tests_only", False),
+            if_affected = if_affected or getattr(member, "if_affected", False),
+        )
+        for member in members
+    ]

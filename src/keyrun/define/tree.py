@@ -8,22 +8,24 @@ from collections.abc import Iterator
 from keyrun.define.limits import MAX_FILE_SIZE
 from keyrun.define.values import Invalid, patterns, repository_path
 from keyrun.model.errors import did_you_mean
-from keyrun.model.files import FOLDER, LINK, SUBMODULE, Node, Selection, join
+from keyrun.model.files import FOLDER, LINK, SUBMODULE, File, Node, Selection, join
 from keyrun.model.ids import Digest, canonical_json, digest_of
 from keyrun.model.task import Patterns
 from keyrun.model.units import format_size
 from keyrun.plan.inputs import Selector
+from keyrun.source.files import SourceFiles
 from keyrun.source.objects import Objects
 
 FOLDER_NAME = ".keyrun"
 
 
 class DefinitionsTree:
-    def __init__(self, selector: Selector, objects: Objects) -> None:
+    def __init__(self, selector: Selector, objects: Objects, sources: SourceFiles) -> None:
         self.files_seen: dict[str, Node | None] = {}
         self.globs_seen: dict[Patterns, Digest] = {}
         self._selector = selector
         self._objects = objects
+        self._sources = sources
 
     def entry_files(self) -> list[str]:
         names = self._selector.children(FOLDER_NAME)
@@ -54,7 +56,7 @@ class DefinitionsTree:
             what = "a symbolic link" if node[0] == LINK else "a folder"
             raise Invalid(f'"{path}" is {what}', "Name the file itself.", "missing_file")
         data = b""
-        for chunks in self._objects.stream([node[1]]):
+        for chunks in self._sources.contents([File(path, *node)]):
             for chunk in chunks:
                 if len(data := data + chunk) > MAX_FILE_SIZE:
                     message = f'"{path}" is larger than {format_size(MAX_FILE_SIZE)}'
@@ -80,6 +82,8 @@ class DefinitionsTree:
             folder, name = posixpath.split(folder)
         if (node := self._selector.node(folder)) and node[0] == LINK:
             return f'"{folder}" is a symbolic link, which is not followed. Name its target.'
+        if node and node[0] == SUBMODULE:
+            return f'"{folder}" is a submodule, which tasks can read and definitions cannot.'
         nearby = [join(folder, entry) + rest for entry in self._selector.children(folder)]
         advice = "Paths start at the repository's root, and ignored files are not in it."
         return did_you_mean(missing, filter(self._selector.node, nearby), advice)
@@ -108,5 +112,5 @@ class DefinitionsTree:
             path, (mode, git_id) = pending.pop()
             if mode == FOLDER:
                 pending += [(join(path, name), node) for name, node in self._objects.entries(git_id).items()]
-            else:
+            elif mode != SUBMODULE:
                 yield path

@@ -23,8 +23,7 @@ from keyrun.model.task import Kind, Recipe
 from keyrun.model.units import format_duration, format_size
 from keyrun.plan.manifest import Manifest
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.namespaces import NOT_FOUND
-from keyrun.sandbox.protocol import Job, Outcome
+from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, Job, Outcome
 from keyrun.signing.statement import statement
 from keyrun.source.files import SourceFiles
 from keyrun.store.disk import disk_full
@@ -54,6 +53,10 @@ class _Attempt:
     outputs: Digest | None = None
     reports: Digest | None = None
 
+    @property
+    def may_retry(self) -> bool:
+        return self.verdict == "code" and self.outcome is not None
+
 
 class Executor:
     """`execute` may be called from several threads."""
@@ -82,7 +85,7 @@ class Executor:
         started_at, clock = time.time(), time.monotonic()
         try:
             attempts: list[_Attempt] = []
-            while not attempts or (attempts[-1].verdict == "code" and len(attempts) <= recipe.retries):
+            while not attempts or (attempts[-1].may_retry and len(attempts) <= recipe.retries):
                 if attempts:
                     log.note(f"trying again ({len(attempts) + 1} of {recipe.retries + 1})")
                 attempts.append(self._attempt(work, installed, inputs, log))
@@ -139,8 +142,11 @@ class Executor:
         blobs, recipe = self._store.blobs, work.manifest.recipe
         deps = [(read_tree(blobs, tree), blobs.contents) for tree in work.manifest.deps]
         folder = f"{self._store.scratch}/task-{os.urandom(6).hex()}"
+        argv = with_services(recipe.services, command)
+        if argv[0] == "bash" and "PATH" in dict(recipe.env):
+            argv = ("/bin/bash", *argv[1:])
         return Job(
-            argv=with_services(recipe.services, command),
+            argv=argv,
             env=installed.env | contract.ENV | {"KEYRUN_CPUS": str(recipe.cpus)} | extra_env | dict(recipe.env),
             workdir=recipe.workdir,
             workspace=self._workspaces.build(folder, recipe, (inputs, self._sources.contents), deps, cleanup),
@@ -200,6 +206,8 @@ def _failure(outcome: Outcome, work: Work) -> tuple[FailureKind, str] | None:
         return failed, "exit status 127: a command was not found; if the image has no bash, give a list of arguments"
     if outcome.exit_code == NOT_FOUND:
         return (failed, "exit status 127: a command was not found; a task has only its root, toolchains and inputs")
+    if outcome.exit_code == NOT_EXECUTABLE:
+        return failed, "exit status 126: a command could not be executed; check its executable bit in git"
     return failed, f"exit status {outcome.exit_code}"
 
 

@@ -1,24 +1,28 @@
 """Looking keys up in the store, and saying why one is not there. Any doubt is a miss."""
 
-from collections.abc import Mapping, Sequence, Set
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import cache, cached_property
 
 from keyrun.local.project import Project
 from keyrun.model.ids import Digest, Key
 from keyrun.model.results import Reason, Result
 from keyrun.model.task import Task
 from keyrun.plan.manifest import Manifest
+from keyrun.plan.scheduler import Frontier
 from keyrun.store.blobs import BadBlob
 from keyrun.store.history import Latest
 from keyrun.store.trees import EMPTY_TREE, check_tree
 
 
 class Lookup:
-    def __init__(self, project: Project, rerun: Set[str] = frozenset()) -> None:
+    def __init__(
+        self, project: Project, rerun: Set[str] = frozenset(), passes_at_base: Callable[[], Mapping[str, Key]] = dict
+    ) -> None:
         self._project = project
         self._session = project.session
         self._store = project.session.store
         self._rerun = rerun
+        self._passes_at_base = cache(passes_at_base)
         self._lost: dict[Key, Reason] = {}
 
     @cached_property
@@ -37,6 +41,18 @@ class Lookup:
             task.name: stored[key] for task, key in keyed if key in stored and self._is_whole(task, key, stored[key])
         }
 
+    def follow_hits(self, tasks: Mapping[str, Task]) -> tuple[dict[str, Key], dict[str, Digest]]:
+        """By task name: every key that is known without running anything, and the hits' outputs."""
+        keys: dict[str, Key] = {}
+        outputs: dict[str, Digest] = {}
+        frontier = Frontier(tasks)
+        while names := frontier.take():
+            keys.update({name: self._project.key(tasks[name], outputs) for name in names})
+            for name, result in self.results([(tasks[name], keys[name]) for name in names]).items():
+                outputs[name] = result.outputs
+                frontier.passed(name)
+        return keys, outputs
+
     def reasons(self, task: Task, key: Key | None, outputs: Mapping[str, Digest]) -> tuple[Reason, ...]:
         """`key` is None while a dependency is missing from `outputs`."""
         from keyrun.plan.reasons import differences
@@ -51,7 +67,8 @@ class Lookup:
 
         deps = {dep: outputs.get(dep) for dep in task.deps}
         latest = self.latest.get(task.name)
-        if latest and latest.key != key and (old := self._manifest(latest.key)):
+        last_key = latest.key if latest else self._passes_at_base().get(task.name)
+        if last_key and last_key != key and (old := self._manifest(last_key)):
             new = self._project.manifest(task, filter(None, deps.values()))
             reasons += differences(old, new, deps, task.needs.toolchains, self._session.objects)
             return tuple(reasons)

@@ -18,7 +18,6 @@ from keyrun.model.results import Execution, Reason, Source, Status, TaskRun, reu
 from keyrun.model.task import Task
 from keyrun.plan.scheduler import Queue, priorities
 from keyrun.sandbox.capacity import machine_capacity
-from keyrun.source.files import SourceFiles
 from keyrun.store.blobs import BadBlob
 from keyrun.store.disk import as_machine_error
 from keyrun.store.locks import FileLock
@@ -54,8 +53,7 @@ class Misses:
         self._store = store = session.store
         self._lookup = lookup
         store.clear_dead_sessions()
-        sources = SourceFiles(session.repository, session.objects)
-        self._executor = Executor(store, sources, session.new_objects, session.observer, session.cancel)
+        self._executor = Executor(store, session.sources, session.new_objects, session.observer, session.cancel)
         capacity = machine_capacity()
         capacity = capacity._replace(cpus=jobs or capacity.cpus)
         self._queue = Queue(capacity)
@@ -103,7 +101,7 @@ class Misses:
             if miss.claim:
                 miss.claim.release()
         self._executor.close()
-        self._store.keep_git_objects(self._session.new_objects, self._session.objects.trees_read())
+        self._store.keep_git_objects(self._session.new_objects, self._session.objects.structure_read())
 
     def _start(self, miss: _Miss) -> Ended | None:
         name = miss.task.name

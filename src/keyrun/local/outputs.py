@@ -1,6 +1,7 @@
 """`keyrun outputs`: a task's outputs, written where the user asks."""
 
 import os
+import stat
 import time
 from dataclasses import dataclass
 
@@ -20,6 +21,8 @@ class Outputs:
     outputs: list[str]
     files: int
     size: int
+    removed: list[str]
+    """Files that were in a replaced folder, and that the task did not write."""
 
 
 def write_outputs(session: Session, name: str, run_id: str | None, to: str) -> Outputs:
@@ -43,6 +46,7 @@ def write_outputs(session: Session, name: str, run_id: str | None, to: str) -> O
         names = [os.fsdecode(path_bytes(root)) for root in roots]
         for target in [_target(to, name) for name in names]:
             os.makedirs(os.path.dirname(target), exist_ok=True)
+        replaced = [path for name in names if not os.path.islink(f"{to}/{name}") for path in _files_in(f"{to}/{name}")]
         for number, name in enumerate(names):
             if os.path.lexists(f"{to}/{name}"):
                 os.rename(f"{to}/{name}", f"{staging}/{number}")
@@ -51,8 +55,13 @@ def write_outputs(session: Session, name: str, run_id: str | None, to: str) -> O
         raise UsageError("bad_destination", f"cannot write under {to}: {error}", "Name another folder.") from None
     finally:
         remove_tree(staging)
+    removed = sorted(os.path.relpath(path, to) for path in replaced if not os.path.lexists(path))
     leaves = [file for file in files if file.mode != FOLDER]
-    return Outputs(run.id, task.task, to, roots, len(leaves), sum(file.size for file in leaves))
+    return Outputs(run.id, task.task, to, roots, len(leaves), sum(file.size for file in leaves), removed)
+
+
+def _files_in(folder: str) -> list[str]:
+    return [path for path, info in walk(folder) if not stat.S_ISDIR(info.st_mode)]
 
 
 def _target(to: str, name: str) -> str:

@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 from keyrun.local.lookup import Lookup
 from keyrun.local.selection import Changes, Selected
 from keyrun.local.session import Session
-from keyrun.model.ids import Digest, Fingerprint, GitId, Key
+from keyrun.model.ids import Fingerprint, GitId, Key
 from keyrun.model.results import Reason
-from keyrun.plan.scheduler import Frontier
 
 State = Literal["hit", "joined", "run", "pending"]
 
@@ -36,15 +35,8 @@ class Plan:
 def plan(session: Session, targets: Sequence[str], *, rev: str | None, base: str | None) -> Plan:
     selected = Selected(session, targets, rev, base)
     project, tasks = selected.project, selected.tasks
-    lookup = Lookup(project)
-    keys: dict[str, Key] = {}
-    outputs: dict[str, Digest] = {}
-    frontier = Frontier(tasks)
-    while names := frontier.take():
-        keys.update((name, project.key(tasks[name], outputs)) for name in names)
-        for name, result in lookup.results([(tasks[name], keys[name]) for name in names]).items():
-            outputs[name] = result.outputs
-            frontier.passed(name)
+    lookup = Lookup(project, passes_at_base=selected.passes_at_base)
+    keys, outputs = lookup.follow_hits(tasks)
 
     planned = []
     fingerprints = project.fingerprints(tasks)

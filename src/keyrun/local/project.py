@@ -1,5 +1,6 @@
 """One tree of the repository, with its definitions and the keys that follow from them."""
 
+import glob
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Self
@@ -9,7 +10,7 @@ from keyrun.define.tree import DefinitionsTree
 from keyrun.local.session import Session
 from keyrun.model.environment import Environment
 from keyrun.model.errors import DefinitionError, Location
-from keyrun.model.files import FOLDER, SUBMODULE, Selection, parents
+from keyrun.model.files import FOLDER, Selection, parents
 from keyrun.model.ids import Digest, Fingerprint, GitId, Key
 from keyrun.model.task import Definitions, Needs, Patterns, Task
 from keyrun.plan import manifest
@@ -28,7 +29,7 @@ class Project:
         self.commit = commit
         """None for the working tree."""
         self._selector = Selector(session.objects, tree)
-        self._files = DefinitionsTree(self._selector, session.objects)
+        self._files = DefinitionsTree(self._selector, session.objects, session.sources)
         self._environments: dict[Needs, tuple[Environment, EnvironmentId]] = {}
         self._selections: dict[Patterns, tuple[Selection, list[str]]] = {}
         self._own: dict[str, bytes] = {}
@@ -50,6 +51,9 @@ class Project:
         try:
             return load_definitions(self._files, self._selector, self.session.store, self.session.observer)
         except DefinitionError as error:
+            if error.code == "no_definitions" and self.commit is None:
+                written = glob.glob(".keyrun/*.star", root_dir=self.session.repository.folder)
+                error.hint = f"Git ignores {written[0]}. Add it with `git add -f`." if written else error.hint
             raise self.with_source(error) from None
 
     @cached_property
@@ -94,8 +98,6 @@ class Project:
                 raise self._missing_input(task, pattern)
         for pattern, task in list(unmatched.items())[:_MAX_WARNINGS]:
             self.session.observer.warning(f'{_place(task.at)}: task "{task.name}": "{pattern}" matches no file')
-        if self.commit is None:
-            self._warn_of_dirty_submodules()
 
     def environment(self, task: Task) -> Environment:
         return self._environments[task.needs][0]
@@ -135,15 +137,6 @@ class Project:
             hint = "Take it out of inputs: a dependency's outputs are there without being listed."
         message = f'task "{task.name}": the input "{pattern}" {problem}'
         return self.with_source(DefinitionError("missing_input", message, hint, task.at))
-
-    def _warn_of_dirty_submodules(self) -> None:
-        from keyrun.source.snapshot import changed_submodules
-
-        if self._selector.node(".gitmodules"):
-            for path in changed_submodules(self.session.repository):
-                if (node := self._selector.node(path)) and node[0] == SUBMODULE:
-                    message = f'tasks see the submodule "{path}" at its commit, without its uncommitted changes'
-                    self.session.observer.warning(message)
 
 
 def _place(at: Location) -> str:

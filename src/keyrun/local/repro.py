@@ -13,9 +13,8 @@ from keyrun.local.selection import Selected
 from keyrun.local.session import Session
 from keyrun.model.environment import Environment
 from keyrun.model.errors import UsageError, did_you_mean
-from keyrun.model.ids import Digest, Key
+from keyrun.model.ids import Key
 from keyrun.plan.manifest import Manifest
-from keyrun.source.files import SourceFiles
 from keyrun.toolchains import host
 
 
@@ -38,8 +37,9 @@ def repro(session: Session, name: str, run_id: str | None, command: Sequence[str
         command = ("sh",) if root.kind == "oci" else ("bash", "--norc")
         extra_env = {"PS1": "repro:$PWD$ ", "TERM": os.environ.get("TERM", "xterm")}
         session.observer.entering(name, work.manifest.recipe.command)
-    sources = SourceFiles(session.repository, session.objects)
-    with closing(Executor(session.store, sources, session.new_objects, session.observer, session.cancel)) as executor:
+    with closing(
+        Executor(session.store, session.sources, session.new_objects, session.observer, session.cancel)
+    ) as executor:
         try:
             return Repro(name, work.manifest.key, executor.attach(work, command, extra_env, stdout))
         except CannotStart as error:
@@ -61,13 +61,9 @@ def _as_it_would_run(session: Session, name: str) -> Work:
     if name not in selected.tasks:
         hint = did_you_mean(name, selected.tasks, "Name one task.")
         raise UsageError("unknown_task", f'"{name}" is not a task', hint)
-    outputs: dict[str, Digest] = {}
-    for task in list(selected.tasks.values())[:-1]:
-        result = lookup.results([(task, project.key(task, outputs))]).get(task.name)
-        if result is None:
-            message = f'task "{name}" needs the outputs of "{task.name}", which has no stored result'
-            raise UsageError("no_sandbox", message, "Run the task first.")
-        outputs[task.name] = result.outputs
-    task = selected.tasks[name]
+    task, outputs = selected.tasks[name], lookup.follow_hits(selected.tasks)[1]
+    if absent := [dep for dep in task.deps if dep not in outputs]:
+        message = f'task "{name}" needs the outputs of "{absent[0]}", which has no stored result'
+        raise UsageError("no_sandbox", message, "Run the task first.")
     manifest = project.manifest(task, [outputs[dep] for dep in task.deps])
     return Work(manifest, project.environment(task), task.kind, project.tree)

@@ -22,6 +22,7 @@ from keyrun.store.trees import check_tree
 if TYPE_CHECKING:
     from keyrun.local.misses import Ended, Misses
 
+_GRACE_S = 5
 _MAX_PASSES = 4
 """A further pass is needed only when stored outputs are found damaged on their way into a sandbox."""
 
@@ -81,13 +82,17 @@ def _signals_cancel(session: Session) -> Iterator[threading.Event]:
     """An exception at an arbitrary point could lose a finished result, so signals only set a flag."""
     interrupted = threading.Event()
 
-    def handle(number: int, _: object) -> None:
-        if interrupted.is_set() and number == signal.SIGINT:
-            os._exit(130)  # a second Ctrl-C does not wait; the sandboxes die with us
-        interrupted.set()
-        session.cancel.set()
+    # A stalled fetch or another process's download cannot be canceled. The sandboxes die with us.
+    last_resort = threading.Timer(_GRACE_S, os._exit, [130])
+
+    def handle(*_: object) -> None:
+        if not interrupted.is_set():
+            interrupted.set()
+            session.cancel.set()
+            last_resort.start()
 
     with ExitStack() as restore:
+        restore.callback(last_resort.cancel)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 restore.callback(signal.signal, number, signal.signal(number, handle))
@@ -103,7 +108,7 @@ class _Driver:
         self._tasks = selected.tasks
         self._jobs = jobs
         self._fail_fast = fail_fast
-        self._lookup = Lookup(project, selected.targets if rerun else frozenset())
+        self._lookup = Lookup(project, selected.targets if rerun else frozenset(), selected.passes_at_base)
         self._latest = self._lookup.latest
         self._misses: Misses | None = None
         self._ended: dict[str, TaskRun] = {}

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
 from keyrun.local.session import Session
 from keyrun.model.errors import DefinitionError
-from keyrun.model.ids import Fingerprint, GitId
+from keyrun.model.ids import GitId, Key
 from keyrun.model.task import Task
 from keyrun.plan import graph
 from keyrun.toolchains.resolve import Resolver
@@ -26,19 +28,30 @@ class Selected:
         if base is not None:
             head = project.commit or session.repository.find_commit("HEAD")
             self._base = Project.at(session, session.repository.merge_base(base, head))
-            if if_affected:
-                at_base = self._fingerprints_at_base(self._base, candidates)
-                if_affected &= set(graph.affected(candidates, project.fingerprints(candidates), at_base))
+        self._candidates = candidates
+        if if_affected and self._base:
+            at_base = self._base.fingerprints(self._prepared_at_base)
+            if_affected &= set(graph.affected(candidates, project.fingerprints(candidates), at_base))
         self.targets = always | if_affected
         self.tasks = graph.with_dependencies(candidates, self.targets) if self._base else candidates
         """In dependency order."""
-        if not self.tasks and not (self._base and candidates):
-            session.observer.warning("no task was selected; open tasks run only when they are named")
+        for target in targets:
+            if (check := project.definitions.checks.get(target)) and not check.always + check.if_affected:
+                session.observer.warning(f'check "{target}" has no task; tests() takes only those of kind "test"')
+        if not targets and not candidates:
+            session.observer.warning("there is nothing to run" + ("; name an open task to run it" * bool(defined)))
+
+    def passes_at_base(self) -> dict[str, Key]:
+        """By task name: the keys that the store has a pass for."""
+        if self._base is None:
+            return {}
+        keys, outputs = Lookup(self._base).follow_hits(self._prepared_at_base)
+        return {name: keys[name] for name in outputs}
 
     def changes(self) -> "Changes | None":
         if self._base is None or self._base.commit is None:
             return None
-        now, before = self.project.definitions.tasks, self._tasks_at(self._base)
+        now, before = self.project.definitions.tasks, self._defined_at_base
         redefined = (
             name for name in now.keys() & before.keys() if now[name]._replace(at=before[name].at) != before[name]
         )
@@ -46,23 +59,26 @@ class Selected:
             self._base.commit, sorted(now.keys() - before.keys()), sorted(before.keys() - now.keys()), sorted(redefined)
         )
 
-    def _tasks_at(self, base: Project) -> dict[str, Task]:
+    @cached_property
+    def _defined_at_base(self) -> dict[str, Task]:
         try:
-            return base.definitions.tasks
+            return self._base.definitions.tasks if self._base else {}
         except DefinitionError as error:
             if error.code != "no_definitions":
                 self._warn_of_broken_base(error)
             return {}
 
-    def _fingerprints_at_base(self, base: Project, wanted: dict[str, Task]) -> dict[str, Fingerprint]:
-        defined = self._tasks_at(base)
-        tasks = graph.with_dependencies(defined, wanted.keys() & defined.keys())
+    @cached_property
+    def _prepared_at_base(self) -> dict[str, Task]:
+        defined = self._defined_at_base
+        tasks = graph.with_dependencies(defined, self._candidates.keys() & defined.keys())
         try:
-            base.prepare(tasks.values(), self._resolver)
+            if self._base:
+                self._base.prepare(tasks.values(), self._resolver)
         except DefinitionError as error:
             self._warn_of_broken_base(error)
             return {}
-        return base.fingerprints(tasks)
+        return tasks
 
     def _warn_of_broken_base(self, error: DefinitionError) -> None:
         message = f"the definitions at the base are broken, so every task counts as new: {error.message}"

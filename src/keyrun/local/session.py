@@ -11,6 +11,7 @@ from typing import TypeVar
 from keyrun.db.connection import set_aside_if_damaged
 from keyrun.model.environment import Package
 from keyrun.model.observer import Observer
+from keyrun.source.files import SourceFiles
 from keyrun.source.objects import Objects
 from keyrun.source.repository import Repository
 from keyrun.store.disk import as_machine_error
@@ -39,6 +40,10 @@ class Session:
     def objects(self) -> Objects:
         os.makedirs(self.new_objects, exist_ok=True)
         return Objects(self.repository, [self.new_objects, self.store.git_objects])
+
+    @cached_property
+    def sources(self) -> SourceFiles:
+        return SourceFiles(self.repository, self.objects)
 
     @cached_property
     def checkout(self) -> str:

@@ -15,6 +15,9 @@ CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 SHELL = ("bash", "-euo", "pipefail", "-c")
 MAX_PROCESSES = 4096
+OPEN_FILES = 4096
+"""The kernel's default hard limit, so every host can give it."""
+STACK_SIZE = 8 << 20
 
 FILE_TIME = 946_684_800
 """2000-01-01: zip refuses times before 1980."""

@@ -37,7 +37,7 @@ def alternatives(glob: str) -> tuple[Segments, ...]:
 
 
 def _segments(glob: str) -> Segments:
-    parts = [part for part in glob.split("/") if part]
+    parts = [part for part in glob.split("/") if part not in ("", ".")]
     # A folder means all below it, so `src/*` selects what `src` does without listing it.
     # The empty segment stands for "if this is a folder".
     if parts and parts[-1] in ("*", "**"):

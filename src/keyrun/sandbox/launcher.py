@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +49,7 @@ class Launcher:
 
     def __init__(self, folders: Sequence[str]) -> None:
         self._owner = sandbox_owner()
-        self._thread = ThreadPoolExecutor(1, "launcher")
+        self._thread = ThreadPoolExecutor(1, "launcher", signal.pthread_sigmask, (signal.SIG_SETMASK, ()))
         self._views: dict[str, str] = {}
         self._setpriv = _find_setpriv() if self._owner is not None else None
         # Bubblewrap leaves the sandbox's first process an orphan. As its parent, we learn when all

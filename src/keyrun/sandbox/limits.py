@@ -8,7 +8,6 @@ from typing import NamedTuple, Protocol
 from keyrun.model.contract import MAX_PROCESSES
 
 _PAGE = resource.getpagesize()
-_RLIMITS = {resource.RLIMIT_CORE: 0, resource.RLIMIT_STACK: 8 << 20, resource.RLIMIT_NOFILE: 65536}
 
 
 class Usage(NamedTuple):
@@ -32,17 +31,9 @@ class Limiter(Protocol):
         """Called once, when every process is gone."""
 
 
-def reset_rlimits(pid: int) -> None:
-    """Keeps the caller's `ulimit` settings from reaching the task, as far as hard limits allow."""
-    for limit, wanted in _RLIMITS.items():
-        _set_rlimit(pid, limit, wanted, firmly=False)
-
-
-def _set_rlimit(pid: int, limit: int, wanted: int, *, firmly: bool) -> bool:
-    hard = resource.getrlimit(limit)[1]
-    soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+def _limit_processes(pid: int) -> bool:
     try:
-        resource.prlimit(pid, limit, (soft, soft if firmly else hard))
+        resource.prlimit(pid, resource.RLIMIT_NPROC, (MAX_PROCESSES, MAX_PROCESSES))
     except (PermissionError, ProcessLookupError):
         return False
     return True
@@ -65,7 +56,7 @@ class Watcher:
         self._root = f"/proc/{pid}/root"
         # Before Linux 5.14 this limit counts all of the user's processes, not the sandbox's.
         counts_per_namespace = tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) >= (5, 14)
-        if counts_per_namespace and _set_rlimit(pid, resource.RLIMIT_NPROC, MAX_PROCESSES, firmly=True):
+        if counts_per_namespace and _limit_processes(pid):
             self.enforced["processes"] = "rlimit"
 
     def is_exceeded(self) -> bool:

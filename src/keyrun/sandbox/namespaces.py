@@ -3,24 +3,19 @@
 import os
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from keyrun.model import contract
-from keyrun.model.errors import MachineError
+from keyrun.model.files import path_bytes
 from keyrun.sandbox.cgroups import Cgroup, Cgroups
 from keyrun.sandbox.launcher import Launcher, sandbox_owner
 from keyrun.sandbox.limits import Limiter, Watcher
 from keyrun.sandbox.process import SandboxProcess
-from keyrun.sandbox.protocol import Ending, Job, Outcome
+from keyrun.sandbox.protocol import NOT_FOUND, Job, Outcome
+from keyrun.sandbox.supervisor import TICK_S, Supervisor
 from keyrun.sandbox.terminal import Terminal
-from keyrun.store.disk import is_full
 
-TICK_S = 0.1
-NOT_FOUND = 127
-_FIRST_WORDS = 2000
-"""Enough of the output to hold bubblewrap's own complaint, which it writes in pieces."""
 _MOUNT_OPTIONS = 3600
 """The kernel reads one page of them; this leaves room for all but the layers."""
 _HOST_BUNDLES = (contract.CERTIFICATES, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
@@ -46,15 +41,6 @@ class Namespaces:
     def run(self, job: Job, log: Callable[[bytes], None], cancel: threading.Event) -> Outcome:
         limiter = self._limiter(job)
         output, task_end = os.pipe()
-        first_words = b""
-
-        def pump() -> bool:
-            nonlocal first_words
-            data = os.read(output, 1 << 16)
-            first_words += data[: _FIRST_WORDS - len(first_words)]
-            log(data)
-            return bool(data)
-
         with ExitStack() as cleanup:
             cleanup.callback(os.close, output)
             try:
@@ -67,30 +53,13 @@ class Namespaces:
             finally:
                 os.close(task_end)
             try:
+                supervisor = Supervisor(job, output, log)
                 process.release(limiter)
-                ending = _supervise(process, job, limiter, {output: pump}, cancel)
+                supervisor.follow(process, limiter, cancel)
             finally:
                 process.end()
                 usage = limiter.finish()
-            os.set_blocking(output, False)  # an open task may have passed its end to a host process
-            with suppress(BlockingIOError):
-                while pump():
-                    pass
-
-        exit_code = process.exit_code
-        if usage.killed_by_host:
-            hint = "Run fewer tasks at once with --jobs, or free some memory."
-            raise MachineError("host_out_of_memory", "the machine ran out of memory and killed the task", hint)
-        if usage.out_of_memory:
-            ending = "out_of_memory"
-        elif ending == "exited" and is_full(job.workspace.folder):
-            ending = "disk_full"
-        elif ending == "exited" and exit_code is None and not usage.hit_process_limit:
-            if not first_words.startswith(b"bwrap: execvp "):
-                said = first_words.decode(errors="replace").strip() if first_words.startswith(b"bwrap:") else ""
-                message = f"the sandbox failed: {said or 'it was killed from outside'}"
-                raise MachineError("sandbox_failed", message, "Run `keyrun doctor`, then try again.")
-            exit_code = NOT_FOUND
+            ending, exit_code = supervisor.conclude(process.exit_code, usage, cancel)
         enforced = {"time": "timer", **limiter.enforced}
         return Outcome(ending, exit_code, process.cpu_s, usage.peak_memory, enforced, usage.hit_process_limit)
 
@@ -139,9 +108,9 @@ class Namespaces:
             argv += ["--overlay", reachable(workspace.files), reachable(work), contract.WORKSPACE]
         else:
             argv += ["--bind", reachable(workspace.files), contract.WORKSPACE]
-        for name, value in job.env.items():
-            argv += ["--setenv", name, value]
-        return [*argv, "--chdir", f"{contract.WORKSPACE}/{job.workdir}".rstrip("/"), "--", *job.argv]
+        own = [word for name, value in job.env.items() for word in ("--setenv", name, value)]
+        own += ["--chdir", f"{contract.WORKSPACE}/{job.workdir}".rstrip("/"), "--", *job.argv]
+        return argv + [os.fsdecode(path_bytes(word)) for word in own]  # UTF-8, whatever our locale
 
 
 def make_owned(folder: str) -> str:
@@ -149,26 +118,6 @@ def make_owned(folder: str) -> str:
     if (owner := sandbox_owner()) is not None:
         os.chown(folder, owner, owner)
     return folder
-
-
-def _supervise(
-    process: SandboxProcess, job: Job, limiter: Limiter, pumps: dict[int, Callable[[], bool]], cancel: threading.Event
-) -> Ending:
-    started = time.monotonic()
-    deadline, next_look = started + job.timeout_s, started + TICK_S
-    while not process.wait(pumps, max(0, min(deadline, next_look) - time.monotonic())):
-        now = time.monotonic()
-        if cancel.is_set():
-            return "canceled"
-        if now >= deadline:
-            return "timeout"
-        if now >= next_look:
-            next_look = now + TICK_S
-            if is_full(job.workspace.folder):
-                return "disk_full"
-            if limiter.is_exceeded():
-                break
-    return "exited"
 
 
 def _host_network_files(job: Job, reachable: Callable[[str], str]) -> list[str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from keyrun.sandbox.launcher import Launcher
-from keyrun.sandbox.limits import Limiter, reset_rlimits
+from keyrun.sandbox.limits import Limiter
 
 
 class SandboxProcess:
@@ -41,7 +41,6 @@ class SandboxProcess:
             pid = json.loads(line)["child-pid"]
             with suppress(ProcessLookupError, BrokenPipeError):
                 self._init = pid, os.pidfd_open(pid)
-                reset_rlimits(pid)
                 limiter.admit(pid)
                 os.write(self._gate, b"x")
 

@@ -32,6 +32,9 @@ class Job:
     memory: int
 
 
+NOT_EXECUTABLE, NOT_FOUND = 126, 127
+"""Exit codes, as shells give them."""
+
 Ending = Literal["exited", "timeout", "out_of_memory", "disk_full", "canceled"]
 
 

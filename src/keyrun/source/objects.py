@@ -35,6 +35,7 @@ class Objects:
         self._folders = list(extra_folders)
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._commits: set[GitId] = set()
         self._trees: dict[GitId, dict[str, Node]] = {}
 
     def also_search(self, folders: Iterable[str]) -> None:
@@ -73,6 +74,7 @@ class Objects:
                 raise
 
     def tree_of(self, commit: GitId) -> GitId:
+        self._commits.add(commit)
         return GitId(self.read(commit)[5 : 5 + len(commit)].decode())
 
     def entries(self, tree: GitId) -> Mapping[str, Node]:
@@ -88,8 +90,9 @@ class Objects:
                 for mode, name, raw in _TREE_ENTRY[len(tree)].findall(body)
             }
 
-    def trees_read(self) -> list[GitId]:
-        return list(self._trees)
+    def structure_read(self) -> list[GitId]:
+        """The commits and trees, as opposed to the files."""
+        return [*self._commits, *self._trees]
 
     def git(self, *args: str) -> bytes:
         """Runs a git command that sees the same objects."""

@@ -5,6 +5,7 @@ fixed, so a later write shows in `stat`. Whoever reads a blob checks its digest,
 it if it is wrong.
 """
 
+import errno
 import hashlib
 import itertools
 import os
@@ -15,10 +16,11 @@ from keyrun.model.contract import FILE_TIME
 from keyrun.model.errors import MachineError
 from keyrun.model.files import File
 from keyrun.model.ids import Digest, digest_of
-from keyrun.store.folders import FIXED_TIMES, write_all
+from keyrun.store.folders import FIXED_TIMES, remove_tree, write_all
 
-CHUNK = 1 << 20
-BLOCK = 4096
+_READ_SIZE = 1 << 16
+"""Most blobs are small, and a larger buffer costs more to allocate than they do to read."""
+_BLOCK = 4096
 
 
 class BadBlob(MachineError):
@@ -49,12 +51,12 @@ class Blobs:
     def put_file(self, path: str | bytes) -> tuple[Digest, int]:
         with open(path, "rb", buffering=0) as stream:
             size = os.fstat(stream.fileno()).st_size
-            if size <= CHUNK:
+            if size <= _READ_SIZE:
                 return self.put(stream.readall()), size
             digest = Digest(hashlib.file_digest(stream, "sha256").hexdigest())
             if not self._reuse(digest, size):
                 stream.seek(0)
-                self.put_chunks(iter(lambda: stream.read(CHUNK), b""), digest)
+                self.put_chunks(iter(lambda: stream.read(_READ_SIZE), b""), digest)
             return digest, size
 
     def put_chunks(self, chunks: Iterable[bytes], digest: Digest) -> None:
@@ -76,7 +78,7 @@ class Blobs:
             except FileNotFoundError:
                 os.makedirs(os.path.dirname(self.path(digest)), exist_ok=True)
                 os.rename(staged, self.path(digest))
-            self.bytes_added += size + BLOCK
+            self.bytes_added += size + _BLOCK
         except BaseException:
             os.unlink(staged)
             raise
@@ -100,21 +102,21 @@ class Blobs:
 
     def chunks(self, digest: str) -> Iterator[bytes]:
         """Raises after the last chunk if the bytes were wrong."""
-        try:
-            fd = os.open(self.path(digest), os.O_RDONLY)
-        except (FileNotFoundError, NotADirectoryError):
-            raise BadBlob(digest, damaged=False) from None
         hasher = hashlib.sha256()
         try:
-            while chunk := os.read(fd, 65536):
-                hasher.update(chunk)
-                yield chunk
-        finally:
-            os.close(fd)
-        if hasher.hexdigest() != digest:
-            with suppress(FileNotFoundError):
-                os.unlink(self.path(digest))
-            raise BadBlob(digest, damaged=True)
+            with open(self.path(digest), "rb", buffering=0) as stream:
+                while chunk := stream.read(_READ_SIZE):
+                    hasher.update(chunk)
+                    yield chunk
+            if hasher.hexdigest() == digest:
+                return
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadBlob(digest, damaged=False) from None
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EIO, errno.EISDIR):
+                raise
+        remove_tree(self.path(digest))
+        raise BadBlob(digest, damaged=True)
 
     def tail(self, digest: str, size: int) -> bytes:
         """For display only: it is not checked, and is empty if the blob is gone."""

@@ -9,9 +9,10 @@ MIN_FREE = 1 << 20
 """With less than this left, some write may have failed, so nothing that a task did is believed."""
 
 
-def is_full(folder: str) -> bool:
+def free_bytes(folder: str) -> int:
     disk = os.statvfs(folder)
-    return disk.f_bavail * disk.f_frsize < MIN_FREE or (disk.f_files > 0 and disk.f_favail == 0)
+    out_of_inodes = disk.f_files > 0 and disk.f_favail == 0
+    return 0 if out_of_inodes else disk.f_bavail * disk.f_frsize
 
 
 def disk_full(folder: str) -> MachineError:
@@ -20,7 +21,9 @@ def disk_full(folder: str) -> MachineError:
 
 
 def as_machine_error(error: Exception, home: str) -> MachineError:
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or (os.path.isdir(home) and is_full(home)):
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or (
+        os.path.isdir(home) and free_bytes(home) < MIN_FREE
+    ):
         return disk_full(home)
     hint = f"Check that {home} can be written and has room, or set KEYRUN_HOME. `keyrun doctor` checks the rest."
     return MachineError("io", str(error), hint)

@@ -89,13 +89,16 @@ def walk(root: str) -> Iterator[tuple[str, os.stat_result]]:
                 yield entry.path, info
 
 
-def seal_of(root: str) -> tuple[Digest, int]:
-    """A digest that any write below `root` changes, and the bytes there. It reads no content."""
+def seal_of(root: str, *, linked: bool) -> tuple[Digest, int]:
+    """A digest that any write below `root` changes, and the bytes there. It reads no content.
+
+    Change times catch a write that hides its tracks, but move whenever a `linked` file gains a link.
+    """
     hasher = hashlib.sha256()
     size = 0
     for path, info in walk(root):
-        name = path[len(root) :]
-        hasher.update(ascii((name, info.st_mode, info.st_size, info.st_mtime_ns)).encode())
+        name, changed = path[len(root) :], info.st_mtime_ns if linked else info.st_ctime_ns
+        hasher.update(ascii((name, info.st_mode, info.st_size, changed)).encode())
         size += info.st_blocks * 512
     return Digest(hasher.hexdigest()), size
 

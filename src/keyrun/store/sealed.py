@@ -12,8 +12,9 @@ from keyrun.store.locks import FileLock
 
 
 class SealedFolders:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, *, linked: bool = False) -> None:
         self.folder = folder
+        self._linked = linked
         self.bytes_added = 0
 
     def path(self, name: str) -> str:
@@ -33,7 +34,7 @@ class SealedFolders:
                 recorded = stream.read().partition(b" ")[0]
         except FileNotFoundError:
             return False
-        return os.path.isdir(self.path(name)) and recorded == seal_of(self.path(name))[0].encode()
+        return os.path.isdir(self.path(name)) and recorded == seal_of(self.path(name), linked=self._linked)[0].encode()
 
     def ensure(self, name: str, build: Callable[[str], None]) -> str:
         """`build` fills the empty folder that it is given, which is renamed afterwards."""
@@ -74,7 +75,7 @@ class SealedFolders:
             os.rename(staging, path)
         finally:
             remove_tree(staging)
-        seal, size = seal_of(path)
+        seal, size = seal_of(path, linked=self._linked)
         write_atomically(path + ".seal", f"{seal} {size}".encode())
         self.bytes_added += size
 

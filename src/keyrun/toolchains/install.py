@@ -35,7 +35,7 @@ class Installer:
         make_state_folder(cache)
         self.folder = os.path.join(cache, "installed")
         os.makedirs(self.folder, exist_ok=True)
-        self._folders = SealedFolders(self.folder)
+        self._folders = SealedFolders(self.folder, linked=True)
         self._conda = Conda(cache, observer, cancel)
         self._owner = owner
         self._observer = observer
