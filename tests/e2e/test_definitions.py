@@ -189,6 +189,11 @@ def test_unbounded_definitions_are_refused(repo, source):
     assert (error["code"], error["path"]) == ("limit", ".keyrun/ci.star")
 
 
+def test_the_largest_graph_is_accepted(repo):
+    repo.define("[task(name = str(n), run = 'true') for n in range(50000)]")
+    assert repo.plan("49999")["counts"]["tasks"] == 1
+
+
 def test_a_long_chain_needs_no_recursion(repo):
     repo.define("[task(name = str(n), run = 'true', deps = [str(n + 1)] if n < 2999 else []) for n in range(3000)]")
     assert repo.plan()["counts"]["pending"] == 2999

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import resource
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -16,7 +17,7 @@ from typing import Any
 
 import starlark
 
-from keyrun.define.limits import CPU_LIMIT_S, MAX_LOAD_DEPTH, MAX_PRINTS, MAX_TASKS, MEMORY_LIMIT
+from keyrun.define.limits import CPU_LIMIT_S, MAX_LOAD_DEPTH, MAX_PRINTS, MAX_TASKS, MEMORY_LIMIT, TASKS_PER_EXTRA_S
 
 PRELUDE = "@keyrun//prelude"
 
@@ -99,7 +100,7 @@ class Interpreter:
 
     def _is_out_of_time(self) -> bool:
         # The wall clock is much cheaper to read, and never behind the processor's.
-        return time.monotonic() > self._deadline and time.process_time() > CPU_LIMIT_S
+        return time.monotonic() > self._deadline and time.process_time() > _seconds_allowed(self._count)
 
     def _declare(self, what: str, stack: str, fields: list[object]) -> None:
         self._count += 1
@@ -108,6 +109,8 @@ class Interpreter:
             raise Refusal("refused")
         path, line = [frame for frame in _FRAME.findall(stack) if frame[0] != PRELUDE][-1]
         self._declared.append([what, path, int(line), fields])
+        if self._count % TASKS_PER_EXTRA_S == 0:
+            _limit(resource.RLIMIT_CPU, _seconds_allowed(self._count) + 1)
         if len(self._declared) >= _BATCH:
             self.flush()
 
@@ -117,12 +120,21 @@ class Interpreter:
             send(printed=" ".join(map(str, values))[:1000])
 
 
+def _seconds_allowed(tasks: int) -> int:
+    return CPU_LIMIT_S + tasks // TASKS_PER_EXTRA_S
+
+
+def _limit(limit: int, value: int) -> None:
+    with suppress(ValueError):  # a lower hard limit is already in force
+        resource.setrlimit(limit, (value, resource.getrlimit(limit)[1]))
+
+
 def main() -> None:
     # Built-in functions cannot be cancelled, and nothing else bounds memory.
-    limits = {resource.RLIMIT_CPU: CPU_LIMIT_S + 1, resource.RLIMIT_AS: MEMORY_LIMIT, resource.RLIMIT_CORE: 0}
-    for limit, value in limits.items():
-        with suppress(ValueError):  # a lower hard limit is already in force
-            resource.setrlimit(limit, (value, value))
+    signal.signal(signal.SIGXCPU, signal.SIG_DFL)
+    _limit(resource.RLIMIT_CPU, CPU_LIMIT_S + 1)
+    _limit(resource.RLIMIT_AS, MEMORY_LIMIT)
+    _limit(resource.RLIMIT_CORE, 0)
     interpreter = Interpreter()
     try:
         for path in map(json.loads, sys.argv[1:]):

@@ -1,6 +1,8 @@
 """How much definitions may take. The figures are also in docs/limits.md."""
 
 CPU_LIMIT_S = 5
+TASKS_PER_EXTRA_S = 5000
+"""Large graphs earn more time, so that a slow machine does not refuse what a fast one accepts."""
 WALL_LIMIT_S = 30
 MEMORY_LIMIT = 1 << 30
 MAX_TASKS = 50_000

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 
-from keyrun.define.limits import CPU_LIMIT_S, MEMORY_LIMIT
+from keyrun.define.limits import MEMORY_LIMIT
 from keyrun.model.errors import DefinitionError, Location, did_you_mean
 from keyrun.model.units import format_size
 
@@ -70,7 +70,7 @@ def from_starlark(text: str, evaluating: str) -> DefinitionError:
 
 
 def out_of_time(at: Location) -> DefinitionError:
-    return DefinitionError("limit", f"the definitions ran past their time limit of {CPU_LIMIT_S}s", LESS_WORK, at)
+    return DefinitionError("limit", "the definitions ran past their time limit", LESS_WORK, at)
 
 
 def out_of_memory(at: Location) -> DefinitionError:
