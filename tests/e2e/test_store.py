@@ -84,6 +84,15 @@ def test_results_are_signed_as_another_dsse_library_expects(chain):
     assert (chain.home / "signing.key").stat().st_mode & 0o077 == 0
 
 
+def test_reports_are_stored_when_the_task_fails(repo):
+    repo.define("task(name='t', run='echo red > a.xml; false', reports=['a.xml', 'never.xml'])").run(status=1)
+    repo.keyrun("gc")
+    statement = json.loads(base64.b64decode(repo.json("explain", "t")["execution"]["envelope"]["payload"]))
+    (listing,) = repo.home.glob(f"blobs/*/{statement['predicate']['reports']}")
+    assert json.loads(listing.read_text()) == [["a.xml", "100644", blob(repo, b"red\n").name, 4]]
+    assert blob(repo, b"red\n").exists()
+
+
 def test_a_store_of_a_newer_format_is_refused_and_left_alone(chain):
     chain.run()
     with records(chain) as db:
