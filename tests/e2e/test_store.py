@@ -291,6 +291,14 @@ def test_damaged_records_are_kept_aside(chain, damage):
     assert (len(list(chain.home.glob("records.db.damaged-??????"))), chain.run().ran) == (1, set())
 
 
+@pytest.mark.parametrize("word", [b"CREATE TABLE runs", b"checkout TEXT NOT NULL"])
+def test_a_schema_that_is_no_longer_text_is_damage_too(chain, word):
+    chain.run()
+    path = chain.home / "records.db"
+    path.write_bytes(path.read_bytes().replace(word, word[:2] + b"\xcf" + word[3:]))
+    assert "the records were damaged" in chain.keyrun("run").stderr
+
+
 def test_an_error_in_sound_records_loses_nothing(chain):
     chain.run()
     with records(chain) as db:

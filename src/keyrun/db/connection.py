@@ -16,6 +16,7 @@ _IMPLAUSIBLE_VERSION = 10_000
 def connect(path: str) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=BUSY_TIMEOUT_S, isolation_level=None)
     try:
+        _read_schema(db)
         # A power cut may lose the newest records, which costs misses, but cannot tear one.
         db.execute("PRAGMA synchronous = NORMAL")
         if _version(db) != FORMAT_VERSION:
@@ -45,6 +46,14 @@ def set_aside_if_damaged(path: str, error: sqlite3.Error) -> str | None:
             with suppress(FileNotFoundError):
                 os.rename(path + suffix, kept + suffix)
         return kept
+
+
+def _read_schema(db: sqlite3.Connection) -> None:
+    """SQLite's errors quote the schema, and Python cannot raise one that quotes bytes that are not UTF-8."""
+    try:
+        db.execute("SELECT * FROM sqlite_master").fetchall()
+    except UnicodeDecodeError:
+        raise sqlite3.OperationalError("the schema is not text") from None
 
 
 def _is_damaged(path: str) -> bool:
