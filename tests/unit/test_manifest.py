@@ -45,7 +45,7 @@ def test_a_manifest_is_canonical_json_and_reads_back():
 
 def other(value):
     if isinstance(value, tuple | dict):
-        return type(value)()
+        return type(value)() if value else ("x",)
     return not value if isinstance(value, bool) else value + ("x" if isinstance(value, str) else 1)
 
 

@@ -13,21 +13,22 @@ from keyrun.model import contract
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.errors import Location, did_you_mean
 from keyrun.model.files import parents
-from keyrun.model.task import Check, Kind, Level, Needs, Recipe, Service, Task
+from keyrun.model.task import Cache, Check, Kind, Level, Needs, Recipe, Service, Task
 from keyrun.model.units import MIB, TIB, parse_duration_ms, parse_size
 from keyrun.plan.graph import matching
 
 _TOOLCHAIN = re.compile(r"[a-z0-9_][a-z0-9_.+-]*(@[0-9<>=!~*][\w.*+!<>=~,|]*)?", re.ASCII)
 _IMAGE = re.compile(r"[\w\[][\w.:/\[\]-]*@sha256:[0-9a-f]{64}", re.ASCII)
 _CONDA_NAMES = {"java": "openjdk", "node": "nodejs", "postgres": "postgresql"}
-_LEVELS, _KINDS = get_args(Level), get_args(Kind)
+_HOST = re.compile(r"(?:(?:\*\.)?[a-z0-9-]+(?:\.[a-z0-9-]+)*|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
+_LEVELS, _KINDS, _CACHES = get_args(Level), get_args(Kind), get_args(Cache)
 _WEEK_MS = 7 * 24 * 3600 * 1000
 
 
 def task(at: Location, fields: Sequence[Any]) -> Task:
     """The fields are in the order of prelude.star."""
     name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind = fields[:13]
-    reports, retries, timeout, cpus, memory, platform = fields[13:]
+    reports, retries, timeout, cpus, memory, platform, hosts, caches, emits = fields[13:]
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -38,9 +39,12 @@ def task(at: Location, fields: Sequence[Any]) -> Task:
         memory=_memory(memory),
         retries=values.within("retries", retries, 0, 10),
         services=tuple(map(_service, services)),
-        outputs=_written_paths("outputs", outputs),
+        outputs=_written_paths("outputs", [*outputs, emits] if emits else outputs),
         reports=_written_paths("reports", reports),
         git=git,
+        hosts=_hosts(hosts, level),
+        caches=tuple(sorted({cast(Cache, values.one_of("caches", cache, _CACHES)) for cache in caches})),
+        emits=values.repository_path(emits) if emits else "",
     )
     _check_command_size(recipe)
     return Task(
@@ -83,6 +87,16 @@ def _env(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
             raise Invalid(f"{name!r} cannot name a variable", 'Write env = {"NAME": "value"}.')
         values.argument(f"the variable {name[:100]!r}", name + value)
     return tuple(sorted(env.items()))
+
+
+def _hosts(hosts: Sequence[str], level: str) -> tuple[str, ...]:
+    if hosts and level == "sealed":
+        raise Invalid("a sealed task cannot have hosts", 'Add level = "declared".')
+    for host in hosts:
+        if not _HOST.fullmatch(host.lower()):
+            hint = 'Write "example.org", "example.org:8443" or "*.example.org", with no scheme or path.'
+            raise Invalid(f"{host[:200]!r} is not a host", hint)
+    return tuple(sorted({host.lower() for host in hosts}))
 
 
 @cache

@@ -28,10 +28,13 @@ def task(
         timeout: str = "30m",
         cpus: int = 1,
         memory: str = "4GiB",
-        platform: None | str = None) -> Task:
+        platform: None | str = None,
+        hosts: list[str] = [],
+        caches: list[str] = [],
+        emits: None | str = None) -> Task:
     _task(call_stack(), [
         name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind,
-        reports, retries, timeout, cpus, memory, platform,
+        reports, retries, timeout, cpus, memory, platform, hosts, caches, emits,
     ])
     return Task(name = name)
 

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 
 from keyrun.model.errors import Location
 
-Level = Literal["sealed", "open"]
+Level = Literal["sealed", "declared", "open"]
+"""From the least reach to the most."""
+Cache = Literal["go-build", "sccache", "ccache"]
 Kind = Literal["build", "test", "lint"]
 
 
@@ -32,6 +34,10 @@ class Recipe(NamedTuple):
     outputs: tuple[str, ...]
     reports: tuple[str, ...]
     git: bool
+    hosts: tuple[str, ...] = ()
+    """What a declared task may fetch from besides the registries: HOST, HOST:PORT or *.DOMAIN, in lower case."""
+    caches: tuple[Cache, ...] = ()
+    emits: str = ""
 
 
 class Patterns(NamedTuple):

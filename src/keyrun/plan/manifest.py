@@ -55,7 +55,7 @@ class Manifest(NamedTuple):
     def decode(data: bytes) -> "Manifest":
         document = json.loads(data)
         own = document["task"]
-        fields = {name: _tuples(own[name]) for name in Recipe._fields}
+        fields = {name: _tuples(own[name]) for name in Recipe._fields if name in own}
         fields["services"] = tuple(Service(tuple(run), tuple(ready), ms) for run, ready, ms in own["services"])
         return Manifest(
             Recipe(**fields),  # type: ignore[arg-type]
@@ -69,6 +69,9 @@ class Manifest(NamedTuple):
 def encode_own(manifest: Manifest) -> bytes:
     """All but the dependencies: the part that a task's key and fingerprint share."""
     own: dict[str, object] = dict(zip(_OWN_FIELDS, manifest.recipe + manifest.environment, strict=True))
+    for name in Recipe._field_defaults:  # so that a new field leaves the keys of tasks that do not use it
+        if not own[name]:
+            del own[name]
     own["inputs"] = manifest.inputs
     own["contract"] = manifest.contract
     return canonical_json(own)

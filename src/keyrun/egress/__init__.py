@@ -1,0 +1,1 @@
+"""The dependency proxy: the only network that a declared task has."""
