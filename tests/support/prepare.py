@@ -22,7 +22,8 @@ LOCK = CACHE / "lock"
 PROGRAMS = CACHE / "programs.json"
 WHEELS = CACHE / "wheels"
 
-TOOLCHAINS = ("git", "postgresql@18")
+TOOLCHAINS = ("git", "postgresql@18", "go@1.26", "rust@1.96", "nodejs@24", "python@3.13 uv")
+"""Requests as the lock names them: the toolchains of one task, sorted, with spaces between."""
 HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs"}
 
 
@@ -37,7 +38,7 @@ def install_toolchains():
     LOCK.write_text(lock.render(lock.Lock(platform, pins)))
     root = Root("base", packages_digest(pins[platform, lock.ROOT]), pins[platform, lock.ROOT])
     for toolchain in TOOLCHAINS:
-        installer.install(Environment(platform, root, (toolchain,), pins[platform, toolchain]))
+        installer.install(Environment(platform, root, tuple(toolchain.split()), pins[platform, toolchain]))
     PROGRAMS.write_text(json.dumps({name: installer.helper(package, name) for package, name in HELPERS.items()}))
 
 
