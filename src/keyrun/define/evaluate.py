@@ -1,22 +1,25 @@
-"""Running the interpreter over a tree's definitions, and checking what they declare."""
+"""Running the interpreter over a tree's definitions, and answering what it asks."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
-from keyrun.define import fields, messages
+from keyrun.define import DISCOVERED, messages
+from keyrun.define.declarations import Declarations
 from keyrun.define.limits import MAX_DECLARED_SIZE, MAX_LOAD_DEPTH, MAX_TASKS, WALL_LIMIT_S
 from keyrun.define.tree import DefinitionsTree
 from keyrun.define.values import Invalid
 from keyrun.model.errors import DefinitionError, Location, MachineError
 from keyrun.model.observer import Observer
-from keyrun.model.task import Check, Definitions, Task
+from keyrun.model.task import Definitions
 from keyrun.model.units import format_size
-from keyrun.plan.graph import in_dependency_order
 
 
 def evaluate(tree: DefinitionsTree, observer: Observer) -> Definitions:
@@ -27,26 +30,49 @@ def evaluate(tree: DefinitionsTree, observer: Observer) -> Definitions:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ) as process:
-        # Its own limit is on processor time, which does not cover the globs that it has us match.
-        watchdog = threading.Timer(WALL_LIMIT_S, process.kill)
-        watchdog.start()
+        watchdog = _Watchdog(process)
         try:
-            return _Evaluation(tree, observer).follow(process)
+            return _Evaluation(tree, observer, watchdog).follow(process)
         finally:
-            watchdog.cancel()
+            watchdog.stop()
             process.kill()
 
 
+class _Watchdog:
+    """The interpreter's own limit is on processor time, which does not cover the globs that it has us match."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self._deadline = time.monotonic() + WALL_LIMIT_S
+        self._stopped = threading.Event()
+        threading.Thread(target=self._watch, args=(process,), daemon=True).start()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        left, self._deadline = self._deadline - time.monotonic(), math.inf
+        try:
+            yield
+        finally:
+            self._deadline = time.monotonic() + left
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> None:
+        while not self._stopped.wait(0.5):
+            if time.monotonic() > self._deadline:
+                process.kill()
+
+
 class _Evaluation:
-    def __init__(self, tree: DefinitionsTree, observer: Observer) -> None:
+    def __init__(self, tree: DefinitionsTree, observer: Observer, watchdog: _Watchdog) -> None:
         self._tree = tree
         self._observer = observer
+        self._watchdog = watchdog
         self._file = ""
         self._refusal: tuple[Invalid, str | None] | None = None
         """What we refused, and the label of the load() if it was one."""
-        self._names: dict[str, Location] = {}
-        self._tasks: dict[str, Task] = {}
-        self._checks: list[tuple[Location, list[Any]]] = []
+        self._declarations = Declarations(emitted=tree.emitted is not None)
+        self._discovered_from: Mapping[int, str] = {}
 
     def follow(self, process: subprocess.Popen[bytes]) -> Definitions:
         assert process.stdin and process.stdout
@@ -55,7 +81,7 @@ class _Evaluation:
             room -= len(line)
             message = json.loads(line)
             if "done" in message:
-                return self._definitions()
+                return self._declarations.definitions()
             self._handle(message, process.stdin)
         at = Location(self._file)
         if len(line) == room:
@@ -70,7 +96,12 @@ class _Evaluation:
         match message:
             case {"ask": question, "about": about}:
                 try:
-                    answer: dict[str, object] = {"value": self._tree.answer(question, about)}
+                    answer: dict[str, object] = {"value": self._answer(question, about)}
+                except DefinitionError as error:
+                    if error.at and error.code != "missing_file":
+                        raise
+                    self._refusal = Invalid(error.message, error.hint, error.code), None
+                    answer = {"refused": True}
                 except Invalid as refusal:
                     self._refusal = refusal, json.loads(about)[1] if question == "load" else None
                     answer = {"refused": True}
@@ -81,7 +112,9 @@ class _Evaluation:
                 self._file = path
             case {"declared": declarations}:
                 for what, path, line, arguments in declarations:
-                    self._declare(what, Location(path, line), arguments)
+                    self._declarations.add(what, self._place(Location(path, line)), arguments)
+            case {"note": text}:
+                self._declarations.notes.append(text)
             case {"printed": text}:
                 self._observer.warning(f"{self._file} printed: {text}")
             case {"too_many_tasks": _}:
@@ -90,7 +123,9 @@ class _Evaluation:
             case {"load_trail": trail, "label": label}:
                 self._refusal = _load_refusal(trail), label
             case {"error": text}:
-                raise self._error(text)
+                mistake = self._error(text)
+                mistake.at = mistake.at and self._place(mistake.at)
+                raise mistake
 
     def _error(self, text: str) -> DefinitionError:
         if self._refusal is None:
@@ -98,34 +133,26 @@ class _Evaluation:
         refusal, label = self._refusal
         at = messages.place_in(text, self._file)
         if label is not None:
-            lines = enumerate(self._tree.read_text(self._file).split("\n"), 1)
+            lines = enumerate(self._tree.source_of(self._file).split("\n"), 1)
             at = Location(self._file, next((n for n, line in lines if label in line.partition("#")[0]), None))
         return DefinitionError(refusal.code, refusal.message, refusal.hint, at)
 
-    def _declare(self, what: str, at: Location, arguments: list[Any]) -> None:
-        name = arguments[0]
-        if first := self._names.get(name):
-            message = f'"{name}" is defined twice, first at {first.path}:{first.line}'
-            raise DefinitionError("duplicate_name", message, "Give every task and check its own name.", at)
-        self._names[name] = at
-        if what == "check":
-            self._checks.append((at, arguments))
-            return
-        try:
-            self._tasks[name] = fields.task(at, arguments)
-        except Invalid as error:
-            raise DefinitionError(error.code, f'task "{name[:200]}": {error.message}', error.hint, at) from None
+    def _answer(self, question: str, about: str) -> object:
+        if question not in ("inspect", "discover", "load", "source"):
+            return self._tree.answer(question, about)
+        with self._watchdog.paused():  # a large repository or a slow fetch is no fault of the definitions
+            answer = self._tree.answer(question, about)
+        if question == "discover":
+            self._discovered_from = answer.sources
+            self._declarations.notes += answer.notes
+        return answer
 
-    def _definitions(self) -> Definitions:
-        tasks = in_dependency_order(self._tasks)
-        checks: dict[str, Check] = {}
-        for at, arguments in self._checks:
-            name = arguments[0]
-            try:
-                checks[name] = fields.check(at, arguments, tasks)
-            except Invalid as error:
-                raise DefinitionError(error.code, f'check "{name[:200]}": {error.message}', error.hint, at) from None
-        return Definitions(tasks, checks)
+    def _place(self, at: Location) -> Location:
+        """A discovered task stands where the file is that it follows from."""
+        if at.path != DISCOVERED:
+            return at
+        lines = (line for line in range(at.line or 0, 0, -1) if line in self._discovered_from)
+        return Location(self._discovered_from.get(next(lines, 0), "."))
 
 
 def _load_refusal(trail: list[str]) -> Invalid:

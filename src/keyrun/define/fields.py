@@ -8,6 +8,7 @@ from typing import Any, cast, get_args
 
 from keyrun.define import values
 from keyrun.define.limits import MAX_ARGUMENT_SIZE, MAX_COMMAND_PARTS, MAX_COMMAND_SIZE
+from keyrun.define.overrides import dep_names
 from keyrun.define.values import Invalid
 from keyrun.model import contract
 from keyrun.model.environment import CONDA_SUBDIRS
@@ -24,11 +25,17 @@ _HOST = re.compile(r"(?:(?:\*\.)?[a-z0-9-]+(?:\.[a-z0-9-]+)*|\[[0-9a-f:]+\])(?::
 _LEVELS, _KINDS, _CACHES = get_args(Level), get_args(Kind), get_args(Cache)
 _WEEK_MS = 7 * 24 * 3600 * 1000
 
+TASK_FIELDS = (
+    *("name", "run", "inputs", "outputs", "deps", "workdir", "env", "toolchains", "root", "services", "git", "level"),
+    *("kind", "reports", "retries", "timeout", "cpus", "memory", "platform", "hosts", "caches", "emits", "after"),
+    "shared",
+)
+"""In the order of prelude.star."""
 
-def task(at: Location, fields: Sequence[Any]) -> Task:
-    """The fields are in the order of prelude.star."""
-    name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind = fields[:13]
-    reports, retries, timeout, cpus, memory, platform, hosts, caches, emits = fields[13:]
+
+def task(at: Location, fields: Mapping[str, Any]) -> Task:
+    name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, *rest = fields.values()
+    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _ = rest
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -54,7 +61,8 @@ def task(at: Location, fields: Sequence[Any]) -> Task:
         recipe,
         values.patterns(inputs),
         _needs(toolchains, root, platform, git),
-        tuple(dict.fromkeys(dep if isinstance(dep, str) else dep["name"] for dep in deps)),
+        dep_names(deps),
+        dep_names(after),
     )
 
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import starlark
 
+from keyrun.define import DISCOVERED
 from keyrun.define.limits import CPU_LIMIT_S, MAX_LOAD_DEPTH, MAX_PRINTS, MAX_TASKS, MEMORY_LIMIT, TASKS_PER_EXTRA_S
 
 PRELUDE = "@keyrun//prelude"
@@ -56,11 +57,18 @@ class Interpreter:
         self._loading: list[str] = []
         self._declared: list[object] = []
         self._count = self._prints = 0
+        self._shared: dict[str, list[list[Any]]] = {}
+        self._rehearsing = False
+        self.discovery: object = None
+        """The arguments of discover(), if it was called."""
 
         with open(os.path.join(os.path.dirname(__file__), "prelude.star"), encoding="utf-8") as stream:
             source = stream.read()
         prelude = starlark.Module()
-        prelude.add_callable("_task", lambda stack, fields: self._declare("task", stack, fields))
+        prelude.add_callable("_task", self._task)
+        prelude.add_callable("_rehearse", lambda: setattr(self, "_rehearsing", True))
+        prelude.add_callable("_override", lambda stack, fields: self._declare("override", stack, fields))
+        prelude.add_callable("_discover", self._discover)
         prelude.add_callable("_check", lambda stack, fields: self._declare("check", stack, fields))
         prelude.add_callable("_glob", lambda patterns: ask("glob", json.dumps(patterns)))
         prelude.add_callable("_read_file", lambda path: ask("read_file", path))
@@ -69,13 +77,13 @@ class Interpreter:
         names = re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(| =)", source, re.MULTILINE)
         self._import_prelude = f"load({', '.join(map(json.dumps, [PRELUDE, *names]))})"
 
-    def evaluate(self, path: str) -> starlark.FrozenModule:
+    def evaluate(self, path: str, source: str | None = None) -> starlark.FrozenModule:
         """Once for each file, however often it is loaded."""
         if path in self._modules:
             return self._modules[path]
         self._loading.append(path)
         send(evaluating=path)
-        tree = starlark.parse(path, ask("read_file", path), self._dialect)
+        tree = starlark.parse(path, ask("source", path) if source is None else source, self._dialect)
         loaded = {PRELUDE: self._prelude}
         for label in (load.module_id for load in tree.loads()):
             target = ask("load", json.dumps([path, label]))
@@ -87,6 +95,9 @@ class Interpreter:
         loader = starlark.FileLoader(loaded.__getitem__)
         module = starlark.Module()
         module.add_callable("print", self._print)
+        if path.startswith("@keyrun//"):
+            module.add_callable("inspect", lambda *question: ask("inspect", json.dumps(question)))
+            module.add_callable("note", lambda text: send(note=text))
         starlark.eval(module, starlark.parse(PRELUDE, self._import_prelude, self._dialect), self._globals, loader)
         options = starlark.EvalOptions(check_cancelled=self._is_out_of_time)
         starlark.eval_with(options, module, tree, self._globals, loader)
@@ -102,12 +113,34 @@ class Interpreter:
         # The wall clock is much cheaper to read, and never behind the processor's.
         return time.monotonic() > self._deadline and time.process_time() > _seconds_allowed(self._count)
 
+    def _task(self, stack: str, fields: list[Any]) -> str:
+        """Returns the task's name."""
+        name: str = fields[0]
+        if self._rehearsing:
+            self._rehearsing = False
+            return name
+        if fields[-1]:
+            variants = self._shared.setdefault(name, [])
+            is_new = fields not in variants
+            variants += [fields] * is_new
+            number = variants.index(fields) + 1
+            name += f":{number}" * (number > 1)
+            if not is_new:
+                return name
+        self._declare("task", stack, [name, *fields[1:]])
+        return name
+
+    def _discover(self, stack: str, arguments: list[object]) -> None:
+        self.discovery = arguments
+        self._declare("discover", stack, arguments)
+
     def _declare(self, what: str, stack: str, fields: list[object]) -> None:
         self._count += 1
         if self._count > MAX_TASKS:
             send(too_many_tasks=True)
             raise Refusal("refused")
-        path, line = [frame for frame in _FRAME.findall(stack) if frame[0] != PRELUDE][-1]
+        frames = [frame for frame in _FRAME.findall(stack) if not frame[0].startswith("@")]
+        path, line = frames[-1] if frames else (self._loading[0], 1)  # a library may declare tasks as it loads
         self._declared.append([what, path, int(line), fields])
         if self._count % TASKS_PER_EXTRA_S == 0:
             _limit(resource.RLIMIT_CPU, _seconds_allowed(self._count) + 1)
@@ -139,6 +172,9 @@ def main() -> None:
     try:
         for path in map(json.loads, sys.argv[1:]):
             interpreter.evaluate(path)
+        if interpreter.discovery or not sys.argv[1:]:
+            interpreter.flush()  # has the arguments checked
+            interpreter.evaluate(DISCOVERED, ask("discover", json.dumps(interpreter.discovery or [[], []]))[0])
         interpreter.flush()
         send(done=True)
     except (starlark.StarlarkError, Refusal) as error:

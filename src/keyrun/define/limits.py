@@ -16,3 +16,6 @@ MAX_ARGUMENT_SIZE = 100_000
 MAX_COMMAND_SIZE = 1 << 20
 MAX_COMMAND_PARTS = 2500
 """Arguments and variables together. Bubblewrap takes 9,000 words, and a variable costs three."""
+MAX_EMITTED_TASKS = 10_000
+"""In one run, from all emitters together."""
+MAX_EMIT_DEPTH = 4

@@ -1,52 +1,158 @@
-"""A tree's definitions, cached by the IDs of all that they looked at."""
+"""A tree's definitions, cached by the IDs of all that they looked at and by the answers that their rules got."""
 
 import marshal
 import os
 import sys
+from collections.abc import Mapping
+from functools import cached_property
 from importlib.machinery import PathFinder
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from keyrun.define.tree import FOLDER_NAME, DefinitionsTree
+from keyrun.define.tree import DefinitionsTree, FileSets
 from keyrun.model.errors import DefinitionError, Location
-from keyrun.model.ids import canonical_json, digest_of
+from keyrun.model.files import Node
+from keyrun.model.ids import Digest, canonical_json, digest_of
 from keyrun.model.observer import Observer
 from keyrun.model.task import Check, Definitions, Needs, Patterns, Recipe, Service, Task
-from keyrun.plan.inputs import Selector
 from keyrun.store.store import Store
 
+if TYPE_CHECKING:
+    from keyrun.define.analysis.view import Memory
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_CODE = ("define", "define/analysis", "define/discovery", "define/rules", "model", "plan")
+_SPARE_SCANS = 20_000
+"""Scans of blobs that this tree lacks are kept for other branches, up to this many."""
 
 
-def load_definitions(tree: DefinitionsTree, selector: Selector, store: Store, observer: Observer) -> Definitions:
-    entries = [(path, selector.node(path)) for path in tree.entry_files()]
-    if not entries:
-        hint = f'Create {FOLDER_NAME}/ci.star, such as: task(name = "test", run = "./test.sh", inputs = ["."])'
-        raise DefinitionError("no_definitions", f"this tree has no {FOLDER_NAME}/*.star file", hint)
-    name = digest_of(canonical_json([_code_version(), entries]))
-    if (memo := store.recall(name)) is not None:
-        files, globs, tasks, checks = marshal.loads(memo)
-        if all(selector.node(path) == node for path, node in files.items()) and all(
-            digest_of(canonical_json(tree.glob(Patterns(*wanted)))) == digest for wanted, digest in globs
-        ):
-            return Definitions({task[0]: _task(*task) for task in tasks}, {c[0]: _check(*c) for c in checks})
-
-    from keyrun.define.evaluate import evaluate
-
-    definitions = evaluate(tree, observer)
-    seen = (tree.files_seen, _plain(tuple(tree.globs_seen.items())))
-    store.remember(name, marshal.dumps((*seen, *(_plain(tuple(part.values())) for part in definitions))))
-    return definitions
+class _Evaluated(NamedTuple):
+    files: dict[str, Node | None]
+    globs: tuple[tuple[Any, Digest], ...]
+    answers: dict[tuple[str, str], Digest]
+    definitions: Definitions
+    """Its inputs still hold handles in place of what rules found."""
 
 
-def _code_version() -> list[object]:
-    """Changes whenever the code that evaluates definitions is replaced or edited."""
-    stamps: list[object] = [sys.hexversion]
-    folders = [os.path.join(_PACKAGE, layer) for layer in ("define", "model", "plan")]
-    starlark = PathFinder.find_spec("starlark")
-    for folder in folders + ([os.path.dirname(starlark.origin)] if starlark and starlark.origin else []):
-        with os.scandir(folder) as entries:
-            stamps += sorted((e.name, e.stat().st_size, e.stat().st_ctime_ns) for e in entries if e.is_file())
-    return stamps
+class Loader:
+    """One for all the trees of a session, so that each costs only what differs from the last."""
+
+    def __init__(self, store: Store, checkout: str, observer: Observer) -> None:
+        self._store = store
+        self._checkout = checkout
+        self._observer = observer
+        self._evaluated: dict[str, _Evaluated] = {}
+        self._memory: Memory | None = None
+        self._scans_stored = 0
+        self.keeps = True
+        """Whether to store what it works out. A walk through history would only push out what is in use."""
+
+    def load(self, tree: DefinitionsTree) -> Definitions:
+        """With the emitted file in place of the repository's own, if the tree has one."""
+        entries = tree.entry_ids()
+        name = self._name(entries or self._checkout)
+        sets_name = self._name([entries, tree.root])
+        evaluated = self._evaluated.get(name) or self._recall(name)
+        if not (evaluated and _reads_hold(evaluated, tree)):
+            evaluated = self._evaluate(name, tree)
+        elif evaluated.answers and (sets := self._recall_sets(sets_name, evaluated)) is not None:
+            return _bound(evaluated.definitions, sets)
+        elif not _answers_hold(evaluated, tree):
+            evaluated = self._evaluate(name, tree)
+        self._evaluated[name] = evaluated
+        if not evaluated.answers:
+            return evaluated.definitions
+        if self.keeps:
+            self._store.remember(sets_name, marshal.dumps((evaluated.answers, tree.file_sets())))
+            self._keep_scans()
+        return _bound(evaluated.definitions, tree.file_sets())
+
+    def memory(self) -> "Memory":
+        if self._memory is None:
+            from keyrun.define.analysis.view import Memory
+
+            stored = self._store.recall(self._name(["scans", self._checkout]))
+            self._memory = Memory(marshal.loads(stored) if stored else {})
+            self._scans_stored = len(self._memory.scans)
+        return self._memory
+
+    def _evaluate(self, name: str, tree: DefinitionsTree) -> _Evaluated:
+        from keyrun.define.evaluate import evaluate
+
+        tree.answers_seen.clear()
+        definitions = evaluate(tree, self._observer)
+        evaluated = _Evaluated(
+            dict(tree.files_seen), _plain(tuple(tree.globs_seen.items())), dict(tree.answers_seen), definitions
+        )
+        if self.keeps:
+            tasks, checks, notes = definitions
+            plain = _plain((tuple(tasks.values()), tuple(checks.values()), notes))
+            self._store.remember(name, marshal.dumps((*evaluated[:3], *plain)))
+        return evaluated
+
+    def _recall(self, name: str) -> _Evaluated | None:
+        if (memo := self._store.recall(name)) is None:
+            return None
+        files, globs, answers, tasks, checks, notes = marshal.loads(memo)
+        definitions = Definitions({t[0]: _task(*t) for t in tasks}, {c[0]: _check(*c) for c in checks}, notes)
+        return _Evaluated(files, globs, answers, definitions)
+
+    def _recall_sets(self, name: str, evaluated: _Evaluated) -> FileSets | None:
+        """Those of a tree that has been analysed before."""
+        answers, sets = marshal.loads(memo) if (memo := self._store.recall(name)) else (None, None)
+        return sets if answers == evaluated.answers else None
+
+    def _keep_scans(self) -> None:
+        memory = self.memory()
+        if len(memory.scans) > self._scans_stored:
+            self._scans_stored = len(memory.scans)
+            spare = [scan for scan in memory.scans if scan not in memory.scans_used][-_SPARE_SCANS:]
+            kept = {scan: memory.scans[scan] for scan in (*spare, *memory.scans_used)}
+            self._store.remember(self._name(["scans", self._checkout]), marshal.dumps(kept))
+
+    def _name(self, subject: object) -> str:
+        return digest_of(canonical_json([self._code_version, subject]))
+
+    @cached_property
+    def _code_version(self) -> Digest:
+        """Changes whenever the code that evaluates definitions is replaced or edited."""
+        stamps: list[object] = [sys.hexversion]
+        folders = [os.path.join(_PACKAGE, folder) for folder in _CODE]
+        starlark = PathFinder.find_spec("starlark")
+        for folder in folders + ([os.path.dirname(starlark.origin)] if starlark and starlark.origin else []):
+            with os.scandir(folder) as entries:
+                stamps += sorted((e.name, e.stat().st_size, e.stat().st_ctime_ns) for e in entries if e.is_file())
+        return digest_of(canonical_json(stamps))
+
+
+def _reads_hold(evaluated: _Evaluated, tree: DefinitionsTree) -> bool:
+    return all(tree.selector.node(path) == node for path, node in evaluated.files.items()) and all(
+        digest_of(canonical_json(tree.glob(Patterns(*wanted)))) == digest for wanted, digest in evaluated.globs
+    )
+
+
+def _answers_hold(evaluated: _Evaluated, tree: DefinitionsTree) -> bool:
+    """In the order in which they were asked: a later question may make no sense once an earlier answer differs."""
+    try:
+        for question, digest in evaluated.answers.items():
+            tree.answer(*question)
+            if tree.answers_seen[question] != digest:
+                return False
+    except DefinitionError:
+        return False  # evaluating gives the error its place
+    return True
+
+
+def _bound(definitions: Definitions, sets: FileSets) -> Definitions:
+    return definitions._replace(tasks={name: _with_sets(task, sets) for name, task in definitions.tasks.items()})
+
+
+def _with_sets(task: Task, sets: Mapping[str, Any]) -> Task:
+    inputs = task.inputs
+    if not inputs.handles:
+        return task
+    found = tuple(path for handle, whole in inputs.handles if whole for path in sets[handle][0])
+    generated = tuple(file for handle, _ in inputs.handles for file in sets[handle][1]) + inputs.generated
+    return task._replace(inputs=inputs._replace(found=found, generated=generated, handles=()))
 
 
 def _plain(value: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -54,11 +160,11 @@ def _plain(value: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([_plain(item) if item and isinstance(item, tuple) else item for item in value])
 
 
-def _task(name: str, kind: Any, at: Any, recipe: Any, inputs: Any, needs: Any, deps: Any) -> Task:
+def _task(name: str, kind: Any, at: Any, recipe: Any, inputs: Any, needs: Any, *rest: Any) -> Task:
     made = Recipe._make(recipe)
     if made.services:
         made = made._replace(services=tuple(map(Service._make, made.services)))
-    return Task(name, kind, Location._make(at), made, Patterns._make(inputs), Needs._make(needs), deps)
+    return Task(name, kind, Location._make(at), made, Patterns._make(inputs), Needs._make(needs), *rest)
 
 
 def _check(name: str, at: Any, *rest: Any) -> Check:

@@ -6,13 +6,15 @@ Host = record(host = list[str])
 Root = record(image = str)
 Service = record(run = str | list[str], ready = None | str | list[str], timeout = str)
 Literal = record(literal = str)
+TextFile = record(path = str, text = str)
+Files = record(files = str)
 Selector = record(pattern = str, tests_only = bool, if_affected = bool)
 
 def task(
         name: str,
         *,
         run: str | list[str],
-        inputs: list[str | Literal] = [],
+        inputs: list[str | Literal | TextFile | Files] = [],
         outputs: list[str] = [],
         deps: list[str | Task] = [],
         workdir: str = ".",
@@ -31,12 +33,29 @@ def task(
         platform: None | str = None,
         hosts: list[str] = [],
         caches: list[str] = [],
-        emits: None | str = None) -> Task:
-    _task(call_stack(), [
+        emits: None | str = None,
+        after: list[str | Task] = [],
+        shared: bool = False) -> Task:
+    return Task(name = _task(call_stack(), [
         name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind,
-        reports, retries, timeout, cpus, memory, platform, hosts, caches, emits,
-    ])
-    return Task(name = name)
+        reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, shared,
+    ]))
+
+def override(
+        pattern: str | Task,
+        *,
+        extra_inputs: list[str | Literal | TextFile] = [],
+        extra_deps: list[str | Task] = [],
+        extra_toolchains: list[Toolchain | Host] = [],
+        skip: None | bool = None,
+        **fields) -> None:
+    _rehearse()  # so that task() checks the fields' names and types, and declares nothing
+    task("", **({"run": ""} | fields))
+    extras = {"inputs": extra_inputs, "deps": extra_deps, "toolchains": extra_toolchains}
+    _override(call_stack(), [pattern if type(pattern) == "string" else pattern.name, fields, extras, skip])
+
+def discover(*, only: list[str] = [], exclude: list[str] = []) -> None:
+    _discover(call_stack(), [only, exclude])
 
 def check(
         name: str,
@@ -60,6 +79,9 @@ def service(*, run: str | list[str], ready: None | str | list[str] = None, timeo
 
 def literal(path: str) -> Literal:
     return Literal(literal = path)
+
+def text_file(path: str, text: str) -> TextFile:
+    return TextFile(path = path, text = text)
 
 def glob(patterns: str | list[str | Literal], *, exclude: list[str] = []) -> list[str]:
     listed = [patterns] if type(patterns) == "string" else patterns

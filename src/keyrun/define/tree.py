@@ -1,39 +1,89 @@
 """What definitions can see of the planned tree. Everything they look at is noted, to cache them by."""
 
-import io
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keyrun.define.limits import MAX_FILE_SIZE
-from keyrun.define.values import Invalid, patterns, repository_path
-from keyrun.model.errors import did_you_mean
+from keyrun.define.values import Invalid, decode, patterns, repository_path
+from keyrun.model.errors import DefinitionError, did_you_mean
 from keyrun.model.files import FOLDER, LINK, SUBMODULE, File, Node, Selection, join
-from keyrun.model.ids import Digest, canonical_json, digest_of
+from keyrun.model.ids import Digest, GitId, canonical_json, digest_of
 from keyrun.model.task import Patterns
-from keyrun.model.units import format_size
 from keyrun.plan.inputs import Selector
 from keyrun.source.files import SourceFiles
 from keyrun.source.objects import Objects
+from keyrun.toolchains import lock
+
+if TYPE_CHECKING:
+    from keyrun.define.analysis.view import Memory, View
+    from keyrun.define.labels import Labels, Pinner
 
 FOLDER_NAME = ".keyrun"
 
+FileSets = dict[str, tuple[tuple[str, ...], tuple[tuple[str, str], ...]]]
+"""By handle: the paths and the generated files that a rule found."""
+
+
+class Surroundings(NamedTuple):
+    """What the trees of one session share."""
+
+    objects: Objects
+    sources: SourceFiles
+    cache: str
+    memory: Callable[[], "Memory"]
+
 
 class DefinitionsTree:
-    def __init__(self, selector: Selector, objects: Objects, sources: SourceFiles) -> None:
+    def __init__(
+        self,
+        selector: Selector,
+        surroundings: Surroundings,
+        emitted: tuple[str, bytes] | None = None,
+        pin: "Pinner | None" = None,
+    ) -> None:
+        """`emitted` is the path and content of a task's output, to evaluate in place of the repository's files."""
         self.files_seen: dict[str, Node | None] = {}
         self.globs_seen: dict[Patterns, Digest] = {}
-        self._selector = selector
-        self._objects = objects
-        self._sources = sources
+        self.answers_seen: dict[tuple[str, str], Digest] = {}
+        self.selector = selector
+        self.root = selector.root
+        self.emitted = emitted
+        self._surroundings = surroundings
+        self._pin = pin or self._pinned
+        self._sets: dict[str, Any] = {}
 
     def entry_files(self) -> list[str]:
-        names = self._selector.children(FOLDER_NAME)
+        if self.emitted:
+            return [self.emitted[0]]
+        names = self.selector.children(FOLDER_NAME)
         return [join(FOLDER_NAME, name) for name in sorted(names) if name.endswith(".star")]
 
-    def answer(self, question: str, about: str) -> object:
+    def entry_ids(self) -> list[tuple[str, object]]:
+        if self.emitted:
+            return [(self.emitted[0], digest_of(self.emitted[1]))]
+        return [(path, self.selector.node(path)) for path in self.entry_files()]
+
+    def file_sets(self) -> FileSets:
+        return {handle: (found.paths, found.generated) for handle, found in self._sets.items()}
+
+    @cached_property
+    def view(self) -> "View":
+        from keyrun.define.analysis.view import View
+
+        return View(self.selector, self._surroundings.objects, self._surroundings.memory())
+
+    def answer(self, question: str, about: str) -> Any:
+        if question in ("inspect", "discover"):
+            answer = self._analyse(question, about)
+            self.answers_seen[question, about] = digest_of(canonical_json(answer))
+            return answer
         if question == "read_file":
             return self.read_text(about)
+        if question == "source":
+            return self.source_of(about)
         if question == "load":
             return self._resolve_load(*json.loads(about))
         wanted = patterns(json.loads(about))
@@ -45,7 +95,7 @@ class DefinitionsTree:
         return paths
 
     def glob(self, wanted: Patterns) -> list[str]:
-        return sorted(self._files(self._selector.select(wanted)[0]))
+        return sorted(self._files(self.selector.select(wanted)[0]))
 
     def read_text(self, written: str) -> str:
         path = repository_path(written)
@@ -56,20 +106,21 @@ class DefinitionsTree:
             what = "a symbolic link" if node[0] == LINK else "a folder"
             raise Invalid(f'"{path}" is {what}', "Name the file itself.", "missing_file")
         data = b""
-        for chunks in self._sources.contents([File(path, *node)]):
+        for chunks in self._surroundings.sources.contents([File(path, *node)]):
             for chunk in chunks:
                 if len(data := data + chunk) > MAX_FILE_SIZE:
-                    message = f'"{path}" is larger than {format_size(MAX_FILE_SIZE)}'
-                    raise Invalid(message, "Read it in a task instead.", "limit")
-        try:
-            return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-        except UnicodeDecodeError as error:
-            line = error.object[: error.start].count(b"\n") + 1
-            raise Invalid(f'"{path}" is not UTF-8 text (line {line})', "Save it as UTF-8.", "not_utf8") from None
+                    return _decoded(data, path)
+        return _decoded(data, path)
+
+    def source_of(self, name: str) -> str:
+        """Of a file that is evaluated."""
+        if self.emitted and name == self.emitted[0]:
+            return _decoded(self.emitted[1], name)
+        return self._labels.read_text(name) if name.startswith("@") else self.read_text(name)
 
     def source_line(self, path: str, line: int) -> str | None:
         try:
-            return self.read_text(path).split("\n")[line - 1][:200]
+            return self.source_of(path).split("\n")[line - 1][:200]
         except (Invalid, IndexError):
             return None
 
@@ -77,25 +128,47 @@ class DefinitionsTree:
         """A next step for a path that the tree lacks."""
         folder, name = posixpath.split(missing)
         rest = ""
-        while self._selector.node(folder) is None:
+        while self.selector.node(folder) is None:
             rest = f"/{name}{rest}"
             folder, name = posixpath.split(folder)
-        if (node := self._selector.node(folder)) and node[0] == LINK:
+        if (node := self.selector.node(folder)) and node[0] == LINK:
             return f'"{folder}" is a symbolic link, which is not followed. Name its target.'
         if node and node[0] == SUBMODULE:
             return f'"{folder}" is a submodule, which tasks can read and definitions cannot.'
-        nearby = [join(folder, entry) + rest for entry in self._selector.children(folder)]
+        nearby = [join(folder, entry) + rest for entry in self.selector.children(folder)]
         advice = "Paths start at the repository's root, and ignored files are not in it."
-        return did_you_mean(missing, filter(self._selector.node, nearby), advice)
+        return did_you_mean(missing, filter(self.selector.node, nearby), advice)
+
+    def _analyse(self, question: str, about: str) -> object:
+        if question == "inspect":
+            from keyrun.define.analysis.questions import answer
+
+            return answer(self.view, about, self._sets)
+        from keyrun.define.discovery.script import script
+
+        return script(self.view, *map(tuple, json.loads(about)))
+
+    @cached_property
+    def _labels(self) -> "Labels":
+        from keyrun.define.labels import Labels
+
+        return Labels(self._surroundings.cache, self._pin)
+
+    def _pinned(self, url: str, revision: str) -> GitId:
+        node = self._node(lock.PATH)
+        pins = lock.parse(self._surroundings.objects.read(node[1])).libraries if node else {}
+        if (url, revision) not in pins:
+            message = f'{lock.PATH} does not pin "{revision}" of {url}'
+            raise Invalid(message, f"Run `keyrun lock` and commit {lock.PATH}.", "lock_outdated")
+        return pins[url, revision]
 
     def _node(self, path: str) -> Node | None:
-        self.files_seen[path] = self._selector.node(path)
+        self.files_seen[path] = self.selector.node(path)
         return self.files_seen[path]
 
     def _resolve_load(self, loading: str, label: str) -> str:
-        if label.startswith("@"):
-            hint = 'Load the repository\'s own files, as in load("//tools/rules.star", "rule").'
-            raise Invalid(f'load("{label}"): this version of keyrun has no rule libraries', hint, "missing_file")
+        if label.startswith("@") or loading.startswith("@"):
+            return self._labels.resolve(loading, label)
         if label.startswith("//"):
             places = [label[2:].replace(":", "/").lstrip("/")]
         else:
@@ -111,6 +184,16 @@ class DefinitionsTree:
         while pending:
             path, (mode, git_id) = pending.pop()
             if mode == FOLDER:
-                pending += [(join(path, name), node) for name, node in self._objects.entries(git_id).items()]
+                pending += [
+                    (join(path, name), node) for name, node in self._surroundings.objects.entries(git_id).items()
+                ]
             elif mode != SUBMODULE:
                 yield path
+
+
+def _decoded(data: bytes, path: str) -> str:
+    """The error's place is where the file was asked for."""
+    try:
+        return decode(data, path)
+    except DefinitionError as error:
+        raise Invalid(error.message, error.hint, error.code) from None

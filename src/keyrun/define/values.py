@@ -1,13 +1,16 @@
 """Single values in definitions: paths, patterns, names and commands."""
 
+import io
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from keyrun.define.limits import MAX_ARGUMENT_SIZE
+from keyrun.define.limits import MAX_ARGUMENT_SIZE, MAX_FILE_SIZE
 from keyrun.model import contract
-from keyrun.model.errors import did_you_mean
+from keyrun.model.errors import DefinitionError, Location, did_you_mean
 from keyrun.model.task import Patterns
+from keyrun.model.units import format_size
 from keyrun.plan.inputs import alternatives, is_glob
 
 _MAX_PATH = 1024
@@ -43,18 +46,43 @@ def repository_path(text: str) -> str:
     return "" if path == "." else path
 
 
-def patterns(written: Iterable[str | dict[str, str]]) -> Patterns:
-    paths, globs, excludes = [], [], []
+def decode(data: bytes, path: str) -> str:
+    """With no byte order mark, and with "\\n" line endings."""
+    if len(data) > MAX_FILE_SIZE:
+        message = f'"{path}" is larger than {format_size(MAX_FILE_SIZE)}'
+        raise DefinitionError("limit", message, "Read it in a task instead.", Location(path))
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        message = f'"{path}" is not UTF-8 text (line {line})'
+        raise DefinitionError("not_utf8", message, "Save it as UTF-8.", Location(path, line)) from None
+
+
+def patterns(written: Iterable[str | dict[str, Any]]) -> Patterns:
+    paths, globs, excludes, generated, handles = [], [], [], [], []
     for item in written:
         if isinstance(item, dict):
-            paths.append(repository_path(item["literal"]))
+            if "files" in item:
+                handles.append((item["files"], "generated_only" not in item))
+            elif "text" in item:
+                generated.append((_generated_path(item["path"]), item["text"]))
+            else:
+                paths.append(repository_path(item["literal"]))
         elif item.startswith("!"):
             excludes.append(_glob(item[1:]))
         elif is_glob(item):
             globs.append(_glob(item))
         else:
             paths.append(repository_path(item))
-    return Patterns(tuple(paths), tuple(globs), tuple(excludes))
+    return Patterns(tuple(paths), tuple(globs), tuple(excludes), tuple(generated), (), tuple(handles))
+
+
+def _generated_path(written: str) -> str:
+    path = repository_path(written)
+    if not path or ".git" in path.split("/"):
+        raise Invalid(f'text_file() cannot make "{written}"', "Name a file below the root.")
+    return path
 
 
 def _glob(text: str) -> str:

@@ -63,14 +63,17 @@ class Misses:
         self._priorities = priorities(tasks, failed, durations)
         self._misses: dict[str, _Miss] = {}
         self._running: set[str] = set()
+        self._held: list[str] = []
+        """Not yet queued, while a task that they come `after` is a miss too."""
         self._waiting: list[str] = []
         self._done: queue.SimpleQueue[tuple[str, Future[Execution]]] = queue.SimpleQueue()
 
     def add(self, task: Task, key: Key, outputs: Mapping[str, Digest]) -> None:
+        self._project.write_generated(task)
         manifest = self._project.manifest(task, [outputs[dep] for dep in task.deps])
         work = Work(manifest, self._project.environment(task), task.kind, self._project.tree)
         self._misses[task.name] = _Miss(task, key, work, self._lookup.reasons(task, key, outputs))
-        self._queue.add(task, self._priorities[task.name])
+        self._held.append(task.name)
 
     @property
     def is_busy(self) -> bool:
@@ -79,6 +82,7 @@ class Misses:
     def advance(self) -> Iterator[Ended]:
         """Starts what fits, then waits a moment for something to end."""
         if not self._session.cancel.is_set():
+            self._queue_unheld()
             for name in [name for name in self._waiting if not self._store.is_claimed(self._misses[name].key)]:
                 self._waiting.remove(name)
                 self._queue.add(self._misses[name].task, self._priorities[name])
@@ -102,6 +106,17 @@ class Misses:
                 miss.claim.release()
         self._executor.close()
         self._store.keep_git_objects(self._session.new_objects, self._session.objects.structure_read())
+
+    def _queue_unheld(self) -> None:
+        # Only what is on its way holds others back, so tasks that name each other cannot wait for ever.
+        held, self._held = sorted(self._held, key=lambda name: bool(self._misses[name].task.after)), []
+        under_way = self._misses.keys() - set(held) if held else set()
+        for name in held:
+            if under_way.isdisjoint(self._misses[name].task.after):
+                self._queue.add(self._misses[name].task, self._priorities[name])
+                under_way.add(name)
+            else:
+                self._held.append(name)
 
     def _start(self, miss: _Miss) -> Ended | None:
         name = miss.task.name

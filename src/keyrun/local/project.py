@@ -1,25 +1,31 @@
 """One tree of the repository, with its definitions and the keys that follow from them."""
 
 import glob
+import os
+import zlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from keyrun.define.load import load_definitions
 from keyrun.define.tree import DefinitionsTree
 from keyrun.local.session import Session
 from keyrun.model.environment import Environment
-from keyrun.model.errors import DefinitionError, Location
+from keyrun.model.errors import DefinitionError
 from keyrun.model.files import FOLDER, Selection, parents
 from keyrun.model.ids import Digest, Fingerprint, GitId, Key
 from keyrun.model.task import Definitions, Needs, Patterns, Task
 from keyrun.plan import manifest
-from keyrun.plan.inputs import Selector, folders_read
+from keyrun.plan.inputs import Selector, blob_id, blob_object, folders_read
 from keyrun.plan.manifest import EnvironmentId, Manifest
+from keyrun.store.folders import write_atomically
 from keyrun.toolchains import lock
 from keyrun.toolchains.resolve import Resolver
 
+if TYPE_CHECKING:
+    from keyrun.define.labels import Pinner
+
 _MAX_WARNINGS = 10
+_NO_FILE = "this tree has no .keyrun/*.star file"
 
 
 class Project:
@@ -29,7 +35,7 @@ class Project:
         self.commit = commit
         """None for the working tree."""
         self._selector = Selector(session.objects, tree)
-        self._files = DefinitionsTree(self._selector, session.objects, session.sources)
+        self._files = DefinitionsTree(self._selector, session.surroundings)
         self._environments: dict[Needs, tuple[Environment, EnvironmentId]] = {}
         self._selections: dict[Patterns, tuple[Selection, list[str]]] = {}
         self._own: dict[str, bytes] = {}
@@ -49,12 +55,24 @@ class Project:
     @cached_property
     def definitions(self) -> Definitions:
         try:
-            return load_definitions(self._files, self._selector, self.session.store, self.session.observer)
+            if not self.has_files:
+                self._refuse_ignored_files()
+            definitions = self.session.loader.load(self._files)
         except DefinitionError as error:
-            if error.code == "no_definitions" and self.commit is None:
-                written = glob.glob(".keyrun/*.star", root_dir=self.session.repository.folder)
-                error.hint = f"Git ignores {written[0]}. Add it with `git add -f`." if written else error.hint
             raise self.with_source(error) from None
+        if not definitions.tasks and not self.has_files:
+            message = " ".join([f"{_NO_FILE}, and no project was discovered in it.", *definitions.notes]).rstrip(".")
+            hint = 'Create .keyrun/ci.star, such as: task(name = "test", run = "./test.sh", inputs = ["."])'
+            raise DefinitionError("no_definitions", message, hint)
+        return definitions
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its tasks are written down, and not all discovered."""
+        return bool(self._files.entry_files())
+
+    def files(self, emitted: tuple[str, bytes] | None = None, pin: "Pinner | None" = None) -> DefinitionsTree:
+        return DefinitionsTree(self._selector, self.session.surroundings, emitted, pin)
 
     @cached_property
     def lock(self) -> lock.Lock | None:
@@ -97,7 +115,7 @@ class Project:
             if pattern in ignored:
                 raise self._missing_input(task, pattern)
         for pattern, task in list(unmatched.items())[:_MAX_WARNINGS]:
-            self.session.observer.warning(f'{_place(task.at)}: task "{task.name}": "{pattern}" matches no file')
+            self.session.observer.warning(f'{task.at}: task "{task.name}": "{pattern}" matches no file')
 
     def environment(self, task: Task) -> Environment:
         return self._environments[task.needs][0]
@@ -114,6 +132,20 @@ class Project:
         for name, task in tasks.items():
             found[name] = manifest.fingerprint_of(self._own[name], [found[dep] for dep in task.deps])
         return found
+
+    def write_generated(self, task: Task) -> None:
+        """Makes its generated inputs git objects, as uncommitted files are, so that the manifest alone finds them."""
+        for _, text in task.inputs.generated:
+            git_id = blob_id(text, len(self.tree))
+            path = f"{self.session.new_objects}/{git_id[:2]}/{git_id[2:]}"
+            if not os.path.exists(path):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                write_atomically(path, zlib.compress(blob_object(text), 1))
+
+    def _refuse_ignored_files(self) -> None:
+        """Discovered tasks must not run in place of those that the user wrote."""
+        if self.commit is None and (written := glob.glob(".keyrun/*.star", root_dir=self.session.repository.folder)):
+            raise DefinitionError("no_definitions", _NO_FILE, f"Git ignores {written[0]}. Add it with `git add -f`.")
 
     def _load_folders(self, folders: set[str]) -> None:
         """One request to git for each depth, rather than one for each folder."""
@@ -133,11 +165,7 @@ class Project:
         else:
             problem, hint = "matches no file", self._files.suggest(pattern)
         tasks = self.definitions.tasks
-        if any(pattern in tasks[dep].recipe.outputs for dep in task.deps):
+        if any(pattern in tasks[dep].recipe.outputs for dep in task.deps if dep in tasks):
             hint = "Take it out of inputs: a dependency's outputs are there without being listed."
         message = f'task "{task.name}": the input "{pattern}" {problem}'
         return self.with_source(DefinitionError("missing_input", message, hint, task.at))
-
-
-def _place(at: Location) -> str:
-    return f"{at.path}:{at.line}"

@@ -65,5 +65,6 @@ def _as_it_would_run(session: Session, name: str) -> Work:
     if absent := [dep for dep in task.deps if dep not in outputs]:
         message = f'task "{name}" needs the outputs of "{absent[0]}", which has no stored result'
         raise UsageError("no_sandbox", message, "Run the task first.")
+    project.write_generated(task)
     manifest = project.manifest(task, [outputs[dep] for dep in task.deps])
     return Work(manifest, project.environment(task), task.kind, project.tree)

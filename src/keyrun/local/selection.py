@@ -35,6 +35,11 @@ class Selected:
         self.targets = always | if_affected
         self.tasks = graph.with_dependencies(candidates, self.targets) if self._base else candidates
         """In dependency order."""
+        self.notes = list(project.definitions.notes)
+        if not project.has_files and not any(task.kind == "test" for task in defined.values()):
+            self.notes.append("NO TEST WAS FOUND, so a pass says nothing about tests. `keyrun init` shows what was.")
+        for note in self.notes:
+            session.observer.warning(note)
         for target in targets:
             if (check := project.definitions.checks.get(target)) and not check.always + check.if_affected:
                 session.observer.warning(f'check "{target}" has no task; tests() takes only those of kind "test"')

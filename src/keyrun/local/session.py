@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import TypeVar
 
 from keyrun.db.connection import set_aside_if_damaged
+from keyrun.define.load import Loader
+from keyrun.define.tree import Surroundings
 from keyrun.model.environment import Package
 from keyrun.model.observer import Observer
 from keyrun.source.files import SourceFiles
@@ -49,6 +51,14 @@ class Session:
     def checkout(self) -> str:
         """What history is kept under. Each clone and each worktree has its own."""
         return os.fsencode(self.repository.git_dir).decode(errors="backslashreplace")
+
+    @cached_property
+    def loader(self) -> Loader:
+        return Loader(self.store, self.checkout, self.observer)
+
+    @cached_property
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self.objects, self.sources, self.store.settings.cache, self.loader.memory)
 
     def solve(self, toolchains: list[str], platform: str) -> tuple[Package, ...]:
         from keyrun.toolchains.conda import Conda

@@ -8,6 +8,9 @@ class Location(NamedTuple):
     path: str
     line: int | None = None
 
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}" if self.line else self.path
+
 
 class KeyrunError(Exception):
     exit_status = 2

@@ -46,6 +46,12 @@ class Patterns(NamedTuple):
     paths: tuple[str, ...] = ()
     globs: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()
+    generated: tuple[tuple[str, str], ...] = ()
+    """Paths and texts, in place of what the tree has there."""
+    found: tuple[str, ...] = ()
+    """Paths that a rule found. Unlike the others, they may match nothing."""
+    handles: tuple[tuple[str, bool], ...] = ()
+    """Until definitions are loaded: what rules found, and whether to take more of it than the generated files."""
 
 
 class Needs(NamedTuple):
@@ -66,6 +72,8 @@ class Task(NamedTuple):
     inputs: Patterns
     needs: Needs
     deps: tuple[str, ...]
+    after: tuple[str, ...] = ()
+    """Tasks to wait for if they are about to run anyway. It only orders."""
 
 
 class Check(NamedTuple):
@@ -81,3 +89,5 @@ class Definitions(NamedTuple):
     tasks: dict[str, Task]
     """By name. Every task comes after its dependencies."""
     checks: dict[str, Check]
+    notes: tuple[str, ...] = ()
+    """What discovery and rules could not handle."""

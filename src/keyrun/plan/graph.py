@@ -47,7 +47,7 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
 
 def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[set[str], set[str]]:
     """Returns the tasks that are wanted in any case, and those wanted only if affected."""
-    tasks, checks = definitions
+    tasks, checks, _ = definitions
     if not targets:
         return {name for name, task in tasks.items() if task.recipe.level != "open"}, set()
     always: set[str] = set()

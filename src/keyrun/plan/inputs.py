@@ -1,11 +1,23 @@
 """From patterns to the files that they select, reading as few git trees as possible."""
 
 import fnmatch
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 
-from keyrun.model.files import FOLDER, SUBMODULE, Node, Selection, TreeReader, join
+from keyrun.model.files import (
+    FILE,
+    FOLDER,
+    SUBMODULE,
+    Node,
+    Selection,
+    TreeReader,
+    is_within,
+    join,
+    parents,
+    path_bytes,
+)
 from keyrun.model.ids import GitId
 from keyrun.model.task import Patterns
 
@@ -52,6 +64,17 @@ def _matcher(segment: str) -> Callable[[str], object]:
     return re.compile(f"{wild}|{re.escape(segment)}\\Z").match
 
 
+@lru_cache(maxsize=1 << 16)
+def blob_id(text: str, length: int) -> GitId:
+    """The ID that git would give a generated file, in a repository whose IDs have that length."""
+    return GitId((hashlib.sha1 if length == 40 else hashlib.sha256)(blob_object(text)).hexdigest())
+
+
+def blob_object(text: str) -> bytes:
+    data = path_bytes(text)
+    return b"blob %d\0%b" % (len(data), data)
+
+
 def folders_read(patterns: Patterns) -> Iterator[str]:
     """Folders that `select` is sure to list, so that they can be fetched together."""
     for path in patterns.paths:
@@ -70,6 +93,7 @@ class Selector:
     """
 
     def __init__(self, trees: TreeReader, root: GitId) -> None:
+        self.root = root
         self._trees = trees
         self._nodes: dict[str, Node | None] = {"": (FOLDER, root)}
         self._matches: dict[tuple[str, tuple[str, ...]], Selection] = {}
@@ -98,7 +122,24 @@ class Selector:
             if not found:
                 unmatched.append(glob)
             selection.update(found)
-        return self._fewest_entries(selection), unmatched
+        for path in patterns.found:
+            selection.update(self._exclude(self._take(path), patterns.excludes))
+        selection = self._fewest_entries(selection)
+        if patterns.found and "" in selection:
+            selection = dict(self.children(""))  # as it will be once there are definitions beside these files
+        for path, text in patterns.generated:
+            self._make_room(selection, path)
+            selection[path] = FILE, blob_id(text, len(self.root))
+        return selection, unmatched
+
+    def _make_room(self, selection: Selection, path: str) -> None:
+        """Takes apart whatever the selection holds at the path, above it or below it."""
+        for above in ("", *reversed(list(parents(path)))):
+            if selection.pop(above, None):
+                selection.update((join(above, name), node) for name, node in self.children(above).items())
+        if (node := self.node(path)) and node[0] == FOLDER:
+            for below in [taken for taken in selection if is_within(taken, path)]:
+                del selection[below]
 
     def _take(self, path: str) -> Selection:
         if node := self.node(path):

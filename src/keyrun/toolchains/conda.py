@@ -1,5 +1,6 @@
 """conda-forge packages: resolving requests to digests, and installing by digest."""
 
+import itertools
 import json
 import os
 import sys
@@ -13,6 +14,8 @@ from keyrun.model.observer import Observer
 from keyrun.store.folders import make_state_folder, remove_tree
 from keyrun.toolchains.helper import HelperFailed, run_helper
 
+_MAX_CHOICES = 16
+
 
 class Conda:
     def __init__(self, cache: str, observer: Observer, cancel: threading.Event) -> None:
@@ -22,16 +25,21 @@ class Conda:
         self._cancel = cancel
 
     def solve(self, toolchains: Sequence[str], platform: str) -> tuple[Package, ...]:
+        """Of NAME@A||B, version B is taken only if A cannot be had."""
         label = ", ".join(toolchains)
-        request = {"specs": [_match_spec(name) for name in toolchains], "subdir": CONDA_SUBDIRS[platform]}
-        answer = self._ask("resolve", label, request)
-        if "unsolvable" in answer:
-            raise DefinitionError(
-                "unknown_toolchain",
-                f"conda-forge cannot provide {label} for {platform}: {answer['unsolvable']}",
-                "Check each name and version against conda-forge's package list.",
-            )
-        return tuple(Package(*package) for package in answer["packages"])
+        choices = sorted(itertools.product(*map(_alternatives, toolchains)), key=lambda c: sum(n for n, _ in c))
+        for choice in choices[:_MAX_CHOICES]:
+            specs = [spec for _, spec in choice]
+            answer = self._ask("resolve", label, {"specs": specs, "subdir": CONDA_SUBDIRS[platform]})
+            if "unsolvable" not in answer:
+                if choice != choices[0]:
+                    self._observer.warning(f"conda-forge lacks the first choice of {label}; using {', '.join(specs)}")
+                return tuple(Package(*package) for package in answer["packages"])
+        raise DefinitionError(
+            "unknown_toolchain",
+            f"conda-forge cannot provide {label} for {platform}: {answer['unsolvable']}",
+            "Check each name and version against conda-forge's package list.",
+        )
 
     def install(self, label: str, packages: Sequence[Package], platform: str, folder: str, mounted_at: str) -> None:
         subdir = CONDA_SUBDIRS[platform]
@@ -61,6 +69,8 @@ class Conda:
         return answer
 
 
-def _match_spec(toolchain: str) -> str:
-    name, _, version = toolchain.partition("@")
-    return f"{name}={version}" if version[:1].isdigit() else f"{name} {version}".strip()
+def _alternatives(toolchain: str) -> list[tuple[int, str]]:
+    """Match specs, each with its rank."""
+    name, _, versions = toolchain.partition("@")
+    specs = (f"{name}={v}" if v[:1].isdigit() else f"{name} {v}".strip() for v in versions.split("||"))
+    return list(enumerate(specs))

@@ -1,13 +1,14 @@
-"""The lock file: channel, file and digest of every package, and no addresses."""
+"""The lock file: channel, file and digest of every package, and the commit of every rule library."""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from keyrun.model.environment import CONDA_SUBDIRS, Package
 from keyrun.model.errors import DefinitionError, Location
-from keyrun.model.ids import Digest
+from keyrun.model.ids import Digest, GitId
 
 PATH = ".keyrun/lock"
 VERSION = 1
@@ -21,6 +22,8 @@ class Lock(NamedTuple):
     platform: str
     pins: dict[tuple[str, str], tuple[Package, ...]]
     """By platform and request."""
+    libraries: Mapping[tuple[str, str], GitId] = MappingProxyType({})
+    """Commits, by git repository and tag or branch."""
 
 
 def request_for(toolchains: Iterable[str]) -> str:
@@ -32,7 +35,9 @@ def render(lock: Lock) -> str:
         {"platform": platform, "request": request, "packages": [" ".join(package) for package in packages]}
         for (platform, request), packages in sorted(lock.pins.items())
     ]
-    return json.dumps({"version": VERSION, "platform": lock.platform, "pins": pins}, indent=2) + "\n"
+    document = {"version": VERSION, "platform": lock.platform, "pins": pins}
+    libraries = [{"git": url, "rev": rev, "commit": commit} for (url, rev), commit in sorted(lock.libraries.items())]
+    return json.dumps(document | ({"libraries": libraries} if libraries else {}), indent=2) + "\n"
 
 
 def parse(data: bytes) -> Lock:
@@ -44,12 +49,19 @@ def parse(data: bytes) -> Lock:
         if document["platform"] not in CONDA_SUBDIRS:
             raise ValueError(f"the platform must be one of {', '.join(CONDA_SUBDIRS)}")
         pins = {(pin["platform"], pin["request"]): tuple(map(_package, pin["packages"])) for pin in document["pins"]}
+        libraries = {(pin["git"], pin["rev"]): _commit(pin["commit"]) for pin in document.get("libraries", ())}
     except (KeyError, TypeError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         hint = "Restore it from git, or write it anew with `keyrun lock --update`."
         at = Location(PATH, getattr(error, "lineno", None))
         raise DefinitionError("bad_lock", f"the lock cannot be read: {problem}", hint, at) from None
-    return Lock(document["platform"], pins)
+    return Lock(document["platform"], pins, libraries)
+
+
+def _commit(text: str) -> GitId:
+    if not re.fullmatch(r"[0-9a-f]{40}", text):
+        raise ValueError(f'"{text}" is not a commit')
+    return GitId(text)
 
 
 def _package(line: str) -> Package:

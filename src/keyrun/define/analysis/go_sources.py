@@ -1,0 +1,90 @@
+"""What one Go package imports, embeds and reads."""
+
+import re
+from typing import NamedTuple
+
+from keyrun.define.analysis import mentions
+from keyrun.define.analysis.view import View, query
+
+_TOKEN = re.compile(r"//[^\n]*|/\*.*?\*/|\"((?:[^\"\\\n]|\\.)*)\"|`([^`]*)`|(\w+)", re.DOTALL)
+_EMBED = re.compile(r"^[ \t]*//go:embed[ \t]+(.*)", re.MULTILINE)
+_EMBEDDED = re.compile(r'"([^"]*)"|`([^`]*)`|(\S+)')
+_SEARCHED = re.compile(r"(?:\$\{SRCDIR\}/|-[IL] ?)(\.\.[^\s\"']*)")
+_CONSTRAINT = re.compile(r"^//(?:go:build| ?\+build) ", re.MULTILINE)
+_USES_GO = re.compile(r'Command(?:Context)?\((?:[\w.()]+, *)?"go"|"golang\.org/x/tools/go/packages"|"go/build"')
+_PLATFORMS = re.compile(
+    r"_(?:aix|android|darwin|dragonfly|freebsd|illumos|ios|js|linux|netbsd|openbsd|plan9|solaris|wasip1|windows|zos"
+    r"|386|amd64|arm|arm64|loong64|mips\w*|ppc64\w*|riscv64|s390x|wasm)(?:_test)?\.go$"
+)
+
+
+class _File(NamedTuple):
+    package: str
+    imports: frozenset[str]
+    literals: frozenset[str]
+    programs: frozenset[str]
+    constrained: bool
+    uses_go: bool
+
+
+class Sources(NamedTuple):
+    """Of a package's own files, or of those together with its tests."""
+
+    imports: frozenset[str]
+    always_imported: frozenset[str]
+    """On every platform."""
+    literals: frozenset[str]
+    programs: frozenset[str]
+    uses_go: bool
+    """It runs the go command, which may look at any package."""
+    may_be_empty: bool
+    """Build constraints may exclude every file."""
+    is_command: bool
+
+
+def scan(text: str) -> tuple[object, ...]:
+    package = previous = ""
+    imports: set[str] = set()
+    for quoted, raw, word in (match.groups() for match in _TOKEN.finditer(text)):
+        if word in ("func", "type", "var", "const"):
+            break
+        package = word if previous == "package" and word else package
+        previous = word or previous
+        imports.update(filter(None, (quoted, raw)))
+    embedded = (
+        "".join(parts).removeprefix("all:") for line in _EMBED.findall(text) for parts in _EMBEDDED.findall(line)
+    )
+    literals = mentions.path_literals(text) - imports | set(_SEARCHED.findall(text))
+    literals |= {mentions.fixed_part(pattern) or mentions.EVERYTHING for pattern in embedded}
+    constrained, uses_go = bool(_CONSTRAINT.search(text)), bool(_USES_GO.search(text))
+    return package, frozenset(imports), literals, mentions.programs(text), constrained, uses_go
+
+
+@query
+def sources(view: View, folder: str, with_tests: bool) -> Sources:
+    files = {
+        path: _File(*scanned)
+        for path, scanned in view.scanned(folder, (".go",), scan).items()
+        if is_source(path) and (with_tests or not path.endswith("_test.go"))
+    }
+    portable = [file for path, file in files.items() if not file.constrained and not _PLATFORMS.search(path)]
+    # Outside tests, a lone ".." is far more often compared with than opened.
+    literals = (
+        literal
+        for path, file in files.items()
+        for literal in file.literals
+        if path.endswith("_test.go") or mentions.names_something(literal)
+    )
+    return Sources(
+        imports=frozenset().union(*(file.imports for file in files.values())),
+        always_imported=frozenset().union(*(file.imports for file in portable)),
+        literals=frozenset(literals),
+        programs=frozenset().union(*(file.programs for file in files.values())),
+        uses_go=any(file.uses_go for file in files.values()),
+        may_be_empty=not portable,
+        is_command=any(file.package == "main" for file in portable),
+    )
+
+
+def is_source(path: str) -> bool:
+    return path.endswith(".go") and not path.rpartition("/")[2].startswith(("_", "."))

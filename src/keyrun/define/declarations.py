@@ -1,0 +1,83 @@
+"""What the definitions declare, gathered and then checked as a whole."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from keyrun.define import fields, values
+from keyrun.define.overrides import Declared, apply_overrides
+from keyrun.define.values import Invalid
+from keyrun.model.errors import DefinitionError, Location
+from keyrun.model.task import Definitions
+from keyrun.plan.graph import in_dependency_order
+
+
+class Declarations:
+    def __init__(self, *, emitted: bool) -> None:
+        self.notes: list[str] = []
+        self._emitted = emitted
+        self._names: dict[str, Location] = {}
+        self._tasks: dict[str, Declared] = {}
+        self._checks: list[tuple[Location, list[Any]]] = []
+        self._overrides: list[tuple[Location, list[Any]]] = []
+        self._discovers = False
+
+    def add(self, what: str, at: Location, arguments: list[Any]) -> None:
+        if self._emitted and what in ("check", "discover"):
+            hint = "Emitted tasks join their emitter's checks. Call it in .keyrun/*.star."
+            raise DefinitionError("bad_emit", f"an emitted file cannot call {what}()", hint, at)
+        if what == "override":
+            self._overrides.append((at, arguments))
+        elif what == "discover":
+            self._discover(at, *arguments)
+        elif first := self._names.get(name := arguments[0]):
+            hint = "Give every task and check its own name."
+            if at.line is None:
+                hint, first, at = f'It is discovered: rename yours, or write override("{name}", …).', at, first
+            raise DefinitionError("duplicate_name", f'"{name}" is defined twice, first at {first}', hint, at)
+        elif what == "check":
+            self._names[name] = at
+            self._checks.append((at, arguments))
+        else:
+            self._names[name] = at
+            self._tasks[name] = Declared(at, dict(zip(fields.TASK_FIELDS, arguments, strict=True)))
+
+    def definitions(self) -> Definitions:
+        apply_overrides(self._tasks, self._overrides)
+        tasks = {}
+        for name, (at, declared) in self._tasks.items():
+            try:
+                tasks[name] = fields.task(at, declared)
+            except Invalid as error:
+                raise _placed(error, f'task "{name[:200]}"', at) from None
+        # Emitted tasks may depend on tasks that this file does not know. They are ordered when they join those.
+        tasks = tasks if self._emitted else in_dependency_order(tasks)
+        checks = {}
+        for at, arguments in self._checks:
+            with _about(f'check "{arguments[0][:200]}"', at):
+                checks[arguments[0]] = fields.check(at, arguments, tasks)
+        return Definitions(tasks, checks, tuple(dict.fromkeys(self.notes)))
+
+    def _discover(self, at: Location, only: list[str], excludes: list[str]) -> None:
+        from keyrun.define.discovery.script import ECOSYSTEMS
+
+        if self._discovers:
+            raise DefinitionError("duplicate_name", "discover() is called twice", "Keep one call.", at)
+        self._discovers = True
+        with _about("discover()", at):
+            for ecosystem in only:
+                values.one_of("only", ecosystem, list(ECOSYSTEMS))
+            for exclude in excludes:
+                values.repository_path(exclude)
+
+
+@contextmanager
+def _about(subject: str, at: Location) -> Iterator[None]:
+    try:
+        yield
+    except Invalid as error:
+        raise _placed(error, subject, at) from None
+
+
+def _placed(error: Invalid, subject: str, at: Location) -> DefinitionError:
+    return DefinitionError(error.code, f"{subject}: {error.message}", error.hint, at)

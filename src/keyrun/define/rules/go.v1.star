@@ -1,0 +1,77 @@
+load("@keyrun//common", "OUT", "handle", "join", "label", "lines", "place", "rule_task", "with_toolchains", "words")
+
+# No checkout is there to stamp, and a sealed task has nothing to download from.
+_ENV = {"GOFLAGS": "-buildvcs=false", "GOPROXY": "off"}
+
+def go_test(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
+    # Without -count, go would replay results from its cache.
+    return _go_task(name, ["test", "-count=1"] + flags, packages, True, fields, kind = "test")
+
+def go_vet(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
+    return _go_task(name, ["vet"] + flags, packages, True, fields, kind = "lint")
+
+def go_build(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
+    return _go_task(name, ["build", "-o", "/dev/null"] + flags, packages, False, fields)
+
+def go_binary(name: str, *, package: str = ".", out: None | str = None, flags: list[str] = [], **fields) -> Task:
+    out = out or "bin/" + inspect("go.command_name", fields.get("workdir", "."), package)
+    return _go_task(name, ["build", "-o", "/workspace/" + out] + flags, [package], False, fields, outputs = [out])
+
+def go_warm_cache(name: str, **fields) -> Task:
+    """Compiles the standard library and other people's code once, so that tasks which start together do not each."""
+    module = fields.get("workdir", ".")
+    setup = inspect("go.setup", module)
+    fields = with_toolchains(fields, setup["toolchains"])
+    return rule_task(
+        name,
+        fields,
+        run = "go test -count=1 ./_keyrun || echo 'The tasks that need these packages will compile them.'",
+        inputs = [handle(inspect("go.outside_imports", module))],
+        caches = ["go-build"],
+        **_with_downloads(setup, setup["has_downloads"], fields)
+    )
+
+def _go_task(name, command, packages, with_tests, fields, **own):
+    found = inspect("go.packages", fields.get("workdir", "."), packages, with_tests)
+    setup = inspect("go.setup", found["module"])
+    fields = with_toolchains(fields, setup["toolchains"])
+    run = ["go"] + command + packages
+    if found["may_be_empty"] and len(packages) == 1 and not packages[0].endswith("...") and "outputs" not in own:
+        # `go test ./...` passes over a package that is for other platforms, and so must its own task.
+        run = lines(
+            "listed=$(go list %s 2>&1) || true" % words([flag for flag in command if flag.startswith("-tags=")] + packages),
+            'if grep -q "^package [^ ]*: build constraints exclude all" <<<"$listed"; then echo "$listed"; exit; fi',
+            words(run),
+        )
+    return rule_task(
+        name,
+        fields,
+        run = run,
+        inputs = [handle(found["inputs"])],
+        caches = ["go-build"],
+        after = [label("warm", setup["root"])],
+        **(own | _with_downloads(setup, found["needs_downloads"], fields))
+    )
+
+def _with_downloads(setup, needed, fields):
+    folder = OUT + "/" + join(setup["root"], "go-modules")
+    cache = {"GOMODCACHE": "/workspace/" + folder}
+    if not needed:
+        return {"env": _ENV}
+    download = task(
+        label("download", setup["root"]),
+        run = lines(
+            'mkdir -p "$GOMODCACHE" && go mod download -modcacherw',
+            "# go needs only the unpacked copies, and the rest differs from run to run.",
+            'cd "$GOMODCACHE" && rm -rf cache/download/sumdb cache/vcs',
+            "find . -path './cache/*' -type f '(' -name '*.zip' -o -name '*.lock' ')' -delete",
+        ),
+        level = "declared",
+        inputs = [handle(inspect("go.manifests", setup["member"]))],
+        outputs = [folder],
+        workdir = setup["root"] or ".",
+        env = cache,
+        shared = True,
+        **place(fields)
+    )
+    return {"env": _ENV | cache, "deps": [download]}
