@@ -98,6 +98,11 @@ MIGRATIONS = (
     -- An estimate of the store's size, so that a run can tell cheaply whether to evict.
     CREATE TABLE usage (bytes BIGINT NOT NULL);
     """,
+    """
+    ALTER TABLE executions ADD COLUMN fetches TEXT;
+    ALTER TABLE executions ADD COLUMN expires_at REAL;
+    ALTER TABLE results ADD COLUMN expires_at REAL
+    """,
 )
 
 FORMAT_VERSION = len(MIGRATIONS)

@@ -5,25 +5,26 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from keyrun.execute import outputs
+from keyrun.execute.caches import TaskCaches
 from keyrun.execute.host import open_host
 from keyrun.execute.log import Log
 from keyrun.execute.services import with_services
+from keyrun.execute.verdicts import FAILURE_KINDS, Attempt, exit_failure, judge, with_fetches
 from keyrun.execute.workspace import CannotStart, WorkspaceBuilder
 from keyrun.model import contract
 from keyrun.model.environment import Environment
 from keyrun.model.errors import MachineError
 from keyrun.model.files import File
-from keyrun.model.ids import Digest, GitId, Key
+from keyrun.model.ids import GitId, Key, canonical_json
 from keyrun.model.observer import Observer
-from keyrun.model.results import LOCAL_TIER, Execution, FailureKind, Verdict
-from keyrun.model.task import Kind, Recipe
-from keyrun.model.units import format_duration, format_size
+from keyrun.model.results import LOCAL_TIER, Execution
+from keyrun.model.task import Kind
 from keyrun.plan.manifest import Manifest
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, Job, Outcome
+from keyrun.sandbox.protocol import Job
 from keyrun.signing.statement import statement
 from keyrun.source.files import SourceFiles
 from keyrun.store.disk import disk_full
@@ -32,7 +33,9 @@ from keyrun.store.store import Store
 from keyrun.store.trees import read_tree
 from keyrun.toolchains.install import Installed
 
-_FAILURE_KINDS: dict[Kind, FailureKind] = {"build": "BUILD", "test": "TEST", "lint": "LINT"}
+if TYPE_CHECKING:
+    from keyrun.egress.proxy import Link
+    from keyrun.execute.network import Network
 
 
 @dataclass(frozen=True)
@@ -44,18 +47,10 @@ class Work:
     """The tree that the inputs were selected from, if they may still have to be fetched."""
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    verdict: Verdict
-    failure_kind: FailureKind | None = None
-    message: str | None = None
-    outcome: Outcome | None = None
-    outputs: Digest | None = None
-    reports: Digest | None = None
-
-    @property
-    def may_retry(self) -> bool:
-        return self.verdict == "code" and self.outcome is not None
+class _Prepared(NamedTuple):
+    job: Job
+    caches: TaskCaches
+    link: "Link | None"
 
 
 class Executor:
@@ -71,8 +66,12 @@ class Executor:
         self._signer = local_signer(store, observer)
         self._installer, self._sandbox = open_host(store, observer, cancel)
         self._workspaces = WorkspaceBuilder(store.layers, self._sandbox, sandbox_owner())
+        self._network: Network | None = None
+        self._opening = threading.Lock()
 
     def close(self) -> None:
+        if self._network:
+            self._network.close()
         self._sandbox.close()
 
     def execute(self, work: Work) -> Execution:
@@ -84,7 +83,7 @@ class Executor:
         log = Log(f"{self._store.scratch}/{name}.log", self._store.settings.log_size)
         started_at, clock = time.time(), time.monotonic()
         try:
-            attempts: list[_Attempt] = []
+            attempts: list[Attempt] = []
             while not attempts or (attempts[-1].may_retry and len(attempts) <= recipe.retries):
                 if attempts:
                     log.note(f"trying again ({len(attempts) + 1} of {recipe.retries + 1})")
@@ -114,13 +113,18 @@ class Executor:
             outputs=last.outputs,
             reports=last.reports,
         )
+        if account := last.account:
+            listed = blobs.put(canonical_json([fetch._asdict() for fetch in account.fetches]))
+            execution = execution._replace(fetches=listed)
+            if last.verdict == "passed" and account.reuse_s is not None:
+                execution = execution._replace(expires_at=execution.started_at + account.reuse_s)
         return execution._replace(envelope=blobs.put(self._signer.sign(statement(execution, LOCAL_TIER))))
 
     def attach(self, work: Work, command: Sequence[str], extra_env: dict[str, str], stdout: int) -> int:
         """Runs another command in the task's sandbox. Nothing is stored."""
         installed = self._installer.install(work.environment)
         with ExitStack() as cleanup:
-            job = self._job(work, installed, self._inputs(work), command, extra_env, cleanup)
+            job = self._prepare(work, installed, self._inputs(work), command, extra_env, cleanup).job
             return self._sandbox.attach(job, stdout)
 
     def _inputs(self, work: Work) -> list[File]:
@@ -130,7 +134,7 @@ class Executor:
         self._store.keep_git_objects(self._new_objects, (file.content for file in inputs))
         return inputs
 
-    def _job(
+    def _prepare(
         self,
         work: Work,
         installed: Installed,
@@ -138,16 +142,16 @@ class Executor:
         command: Sequence[str],
         extra_env: dict[str, str],
         cleanup: ExitStack,
-    ) -> Job:
+    ) -> _Prepared:
         blobs, recipe = self._store.blobs, work.manifest.recipe
         deps = [(read_tree(blobs, tree), blobs.contents) for tree in work.manifest.deps]
         folder = f"{self._store.scratch}/task-{os.urandom(6).hex()}"
         argv = with_services(recipe.services, command)
         if argv[0] == "bash" and "PATH" in dict(recipe.env):
             argv = ("/bin/bash", *argv[1:])
-        return Job(
+        job = Job(
             argv=argv,
-            env=installed.env | contract.ENV | {"KEYRUN_CPUS": str(recipe.cpus)} | extra_env | dict(recipe.env),
+            env=installed.env | contract.ENV | {"KEYRUN_CPUS": str(recipe.cpus)},
             workdir=recipe.workdir,
             workspace=self._workspaces.build(folder, recipe, (inputs, self._sources.contents), deps, cleanup),
             root=installed.root,
@@ -157,61 +161,40 @@ class Executor:
             timeout_s=recipe.timeout_ms / 1000,
             memory=recipe.memory,
         )
+        parts, link = [*deps, (inputs, self._sources.contents)], None
+        if recipe.level == "declared":
+            job, link = self._open_network().connect(job, work.manifest, parts, cleanup)
+        caches = TaskCaches(self._store, self._sandbox, work.manifest, folder, cleanup)
+        env = {**job.env, **extra_env, **dict(recipe.env)}
+        env |= caches.env(dict(recipe.env), (file for files, _ in parts for file in files))
+        return _Prepared(replace(job, env=env, mounts=[*job.mounts, *caches.mounts]), caches, link)
 
-    def _attempt(self, work: Work, installed: Installed, inputs: list[File], log: Log) -> _Attempt:
-        recipe, failed = work.manifest.recipe, _FAILURE_KINDS[work.kind]
-        blobs, max_size = self._store.blobs, self._store.settings.output_size
+    def _open_network(self) -> "Network":
+        with self._opening:
+            if self._network is None:
+                from keyrun.execute.network import Network
+
+                self._network = Network(self._store, self._sandbox, self._cancel)
+            return self._network
+
+    def _attempt(self, work: Work, installed: Installed, inputs: list[File], log: Log) -> Attempt:
         with ExitStack() as cleanup:
             try:
-                job = self._job(work, installed, inputs, recipe.command, {}, cleanup)
+                job, caches, link = self._prepare(work, installed, inputs, work.manifest.recipe.command, {}, cleanup)
             except CannotStart as error:
-                return _Attempt("code", failed, str(error))
+                return Attempt("code", FAILURE_KINDS[work.kind], str(error))
             outcome = self._sandbox.run(job, log.write, self._cancel)
             if outcome.ending == "canceled":
-                return _Attempt("canceled", None, "canceled", outcome)
+                return Attempt("canceled", None, "canceled", outcome)
             if outcome.ending == "disk_full":
                 raise disk_full(self._store.settings.home)
-            failure = _failure(outcome, work)
+            failure = exit_failure(outcome, work.manifest.recipe, work.kind, work.environment)
             if not (self._installer.is_intact if failure else self._installer.is_present)(installed):
                 self._installer.forget(work.environment)
                 message = "its root or toolchain was changed or deleted while it ran"
                 raise MachineError("toolchain_changed", message, "Run it again.")
-
-            files = job.workspace.files
-            reports = None
-            try:
-                if written := sorted(set(recipe.reports) - set(outputs.missing(files, recipe.reports))):
-                    reports = outputs.collect(blobs, files, written, max_size)
-                if not failure and (absent := outputs.missing(files, recipe.outputs)):
-                    failure = "MISSING_OUTPUT", _missing_message(absent, recipe)
-                if not failure:
-                    tree = outputs.collect(blobs, files, recipe.outputs, max_size)
-                    return _Attempt("passed", outcome=outcome, outputs=tree, reports=reports)
-            except outputs.BadOutput as error:
-                failure = failure or (failed, str(error))
-            return _Attempt("code", *failure, outcome, reports=reports)
-
-
-def _failure(outcome: Outcome, work: Work) -> tuple[FailureKind, str] | None:
-    recipe, failed = work.manifest.recipe, _FAILURE_KINDS[work.kind]
-    if outcome.ending == "timeout":
-        return "TIMEOUT", f"it ran past its timeout of {format_duration(recipe.timeout_ms / 1000)}"
-    if outcome.ending == "out_of_memory":
-        return "OUT_OF_MEMORY", f"it needed more than its memory of {format_size(recipe.memory)}"
-    if outcome.exit_code == 0:
-        return None
-    if outcome.hit_process_limit:
-        return failed, f"it reached the limit of {contract.MAX_PROCESSES} processes and threads"
-    if outcome.exit_code == NOT_FOUND and work.environment.root.kind == "oci" and recipe.command[0] == "bash":
-        return failed, "exit status 127: a command was not found; if the image has no bash, give a list of arguments"
-    if outcome.exit_code == NOT_FOUND:
-        return (failed, "exit status 127: a command was not found; a task has only its root, toolchains and inputs")
-    if outcome.exit_code == NOT_EXECUTABLE:
-        return failed, "exit status 126: a command could not be executed; check its executable bit in git"
-    return failed, f"exit status {outcome.exit_code}"
-
-
-def _missing_message(absent: Sequence[str], recipe: Recipe) -> str:
-    listed = ", ".join(f'"{path}"' for path in absent)
-    hint = "; outputs are named from the repository's root, not from workdir" if recipe.workdir else ""
-    return f"it did not write {listed}{hint}"
+            # What compiled is sound even if a test then failed, and the next try should not compile it again.
+            if outcome.ending == "exited":
+                caches.keep_new_entries()
+            attempt = judge(self._store, job.workspace.files, work.manifest.recipe, work.kind, outcome, failure)
+            return with_fetches(attempt, link.account(self._cancel), log) if link else attempt

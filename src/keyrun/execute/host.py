@@ -17,8 +17,8 @@ def open_host(store: Store, observer: Observer, cancel: threading.Event) -> tupl
     stop_ignoring_signals()
     for flag in reset_rlimits():
         observer.warning(f"the hard limit of `ulimit {flag}` is lower than tasks should get, and may fail them")
-    for folder in (store.scratch, store.layers.folder):
+    for folder in (store.scratch, store.layers.folder, store.caches):
         os.chmod(folder, 0o755)
     installer = Installer(store.settings.cache, sandbox_owner(), observer, cancel)
-    mounted = (store.scratch, store.layers.folder, installer.folder)
+    mounted = (store.scratch, store.layers.folder, store.caches, installer.folder)
     return installer, open_sandbox(mounted, store.scratch, lambda: installer.helper("bubblewrap", "bwrap"))

@@ -26,6 +26,10 @@ class ExecutionSummary:
     limits_enforced: dict[str, str]
     envelope: Any
     """The signed result, as DSSE. None once it has been evicted."""
+    fetches: Any
+    """For a declared task, each with `url`, `status`, `sha256`, `size`, `pinned` and `error`. Else None."""
+    expires_at: str | None
+    """For a pass that is not reused for ever."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ def explain(session: Session, name: str, run_id: str | None) -> Explanation:
             attempts=execution.attempts,
             limits_enforced=execution.limits_enforced,
             envelope=_document(read, execution.envelope),
+            fetches=_document(read, execution.fetches),
+            expires_at=timestamp(execution.expires_at) if execution.expires_at else None,
         )
     return Explanation(
         run=run.id,

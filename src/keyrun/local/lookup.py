@@ -1,5 +1,6 @@
 """Looking keys up in the store, and saying why one is not there. Any doubt is a miss."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache, cached_property
 
@@ -93,6 +94,8 @@ class Lookup:
     def _what_became_of(self, task: Task, key: Key) -> Reason | None:
         if key in self._lost:
             return self._lost[key]
+        if task.recipe.level == "declared" and (lapsed := self._lapsed(key)):
+            return lapsed
         latest = self.latest.get(task.name)
         if latest and latest.key == key:
             failed = latest.failed
@@ -103,6 +106,16 @@ class Lookup:
         if failed:
             return Reason("failed_before", task.name, "only passes are reused")
         return Reason("evicted", task.name, "its result is no longer stored")
+
+    def _lapsed(self, key: Key) -> Reason | None:
+        execution = self._store.results.latest_verdict(key)
+        if not execution or execution.verdict == "code" or execution.expires_at is None:
+            return None
+        if not execution.is_reusable:
+            return Reason("uncached", "fetch_failed", "a fetch failed during its last pass")
+        if execution.expires_at <= time.time():
+            return Reason("uncached", "expired", "its pass is over a day old, and fetched what no lockfile pins")
+        return None
 
     def _manifest(self, key: Key) -> Manifest | None:
         try:

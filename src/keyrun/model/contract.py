@@ -8,6 +8,8 @@ VERSION = 1
 WORKSPACE = "/workspace"
 TOOLCHAIN = "/opt/toolchain"
 HOME = "/tmp/home"
+OWN_FILES = "/tmp/.keyrun"
+"""Holds caches and the proxy's certificate, for the tasks that have them."""
 USER = "task"
 UID = 1000
 HOSTNAME = "task"

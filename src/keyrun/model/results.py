@@ -16,6 +16,8 @@ ReasonKind = Literal[
 ]
 
 LOCAL_TIER = "local"
+UNPINNED_REUSE_S = 24 * 3600
+"""How long a pass holds that fetched something which no checksum in its inputs pins."""
 
 
 class Reason(NamedTuple):
@@ -24,6 +26,18 @@ class Reason(NamedTuple):
     kind: ReasonKind
     name: str
     detail: str = ""
+
+
+class Fetch(NamedTuple):
+    """One thing that a declared task asked the proxy for."""
+
+    url: str
+    """As the task asked for it, without credentials."""
+    status: int
+    sha256: Digest | None
+    size: int
+    pinned: bool
+    error: str | None = None
 
 
 class Execution(NamedTuple):
@@ -48,6 +62,14 @@ class Execution(NamedTuple):
     outputs: Digest | None
     reports: Digest | None
     envelope: Digest | None = None
+    fetches: Digest | None = None
+    """For a declared task: the list of its last attempt's fetches, as JSON."""
+    expires_at: float | None = None
+    """When a pass stops being reused. None is never, and its start means that it is not reused at all."""
+
+    @property
+    def is_reusable(self) -> bool:
+        return self.outputs is not None and self.expires_at != self.started_at
 
 
 class Result(NamedTuple):

@@ -54,7 +54,7 @@ class Namespaces:
                 os.close(task_end)
             try:
                 supervisor = Supervisor(job, output, log)
-                process.release(limiter)
+                process.release(limiter, job.listener)
                 supervisor.follow(process, limiter, cancel)
             finally:
                 process.end()
@@ -75,7 +75,7 @@ class Namespaces:
             else:
                 process = SandboxProcess(self._launcher, self._argv(job, "--new-session"), stdout=stdout)
             cleanup.callback(process.end)
-            process.release(limiter)
+            process.release(limiter, job.listener)
             pumps = terminal.pumps() if terminal else {}
             while not process.wait(pumps, TICK_S) and not limiter.is_exceeded():
                 if terminal:
@@ -100,6 +100,13 @@ class Namespaces:
         for path in job.host_mounts:
             real = os.path.realpath(path)
             argv += ["--ro-bind", self._launcher.expose(real) if os.path.isdir(real) else real, path]
+        for mount in job.mounts:
+            if mount.layer:
+                work = make_owned(f"{mount.source}.work")
+                argv += ["--overlay-src", reachable(mount.layer)]
+                argv += ["--overlay", reachable(mount.source), reachable(work), mount.target]
+            else:
+                argv += ["--bind", reachable(mount.source), mount.target]
         workspace = job.workspace
         if workspace.layers:
             work = make_owned(f"{workspace.folder}/work")
@@ -120,6 +127,12 @@ def make_owned(folder: str) -> str:
     return folder
 
 
+def has_bundle(job: Job) -> bool:
+    """Whether the root has a file of certificates that another can be mounted over."""
+    path = job.root + contract.CERTIFICATES
+    return os.path.isfile(path) and not os.path.islink(path)
+
+
 def _host_network_files(job: Job, reachable: Callable[[str], str]) -> list[str]:
     """An open task finds names and trusts certificates as the host does."""
     binds = ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
@@ -129,7 +142,6 @@ def _host_network_files(job: Job, reachable: Callable[[str], str]) -> list[str]:
         with suppress(FileNotFoundError), open("/etc/hosts", "rb") as own:
             merged.write(own.read())
     bundle = next(filter(os.path.isfile, _HOST_BUNDLES), None)
-    own_bundle = job.root + contract.CERTIFICATES
-    if bundle and os.path.isfile(own_bundle) and not os.path.islink(own_bundle):
+    if bundle and has_bundle(job):
         binds += ["--ro-bind", bundle, contract.CERTIFICATES]
     return [*binds, "--ro-bind", reachable(hosts), "/etc/hosts"]

@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from keyrun.model.errors import MachineError
 from keyrun.sandbox.launcher import Launcher
 from keyrun.sandbox.limits import Limiter
+from keyrun.sandbox.listener import listen_inside
+from keyrun.sandbox.protocol import Listener
 
 
 class SandboxProcess:
@@ -35,13 +38,15 @@ class SandboxProcess:
         """None if the command never ran, or was ended by us."""
         self.cpu_s = 0.0
 
-    def release(self, limiter: Limiter) -> None:
+    def release(self, limiter: Limiter, listener: Listener | None) -> None:
         # No line, or no such process, means that the set-up failed. Bubblewrap has said why.
         if line := self._status.readline():
             pid = json.loads(line)["child-pid"]
             with suppress(ProcessLookupError, BrokenPipeError):
                 self._init = pid, os.pidfd_open(pid)
                 limiter.admit(pid)
+                if listener:
+                    self._listen(pid, listener)
                 os.write(self._gate, b"x")
 
     def wait(self, pumps: dict[int, Callable[[], bool]], timeout_s: float) -> bool:
@@ -75,6 +80,13 @@ class SandboxProcess:
         with self._status:
             for line in self._status:
                 self.exit_code = json.loads(line).get("exit-code", self.exit_code)
+
+    def _listen(self, pid: int, listener: Listener) -> None:
+        try:
+            listener.serve(listen_inside(pid, listener.host, listener.port))
+        except MachineError:
+            if not self.wait({}, 0.2):  # else the set-up failed, and bubblewrap's own words are better
+                raise
 
     def _reap(self, pid: int) -> int:
         _, status, usage = os.wait4(pid, 0)

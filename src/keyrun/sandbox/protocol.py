@@ -1,5 +1,6 @@
 """What every sandbox back end offers."""
 
+import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,26 @@ class Workspace:
 
 
 @dataclass(frozen=True)
+class Mount:
+    """A file or folder of the task's own, which it may change."""
+
+    target: str
+    source: str
+    layer: str | None = None
+    """A read-only folder that shows through under `source`."""
+
+
+@dataclass(frozen=True)
+class Listener:
+    """An address in the sandbox's own network that is served from outside it."""
+
+    host: str
+    port: int
+    serve: Callable[[socket.socket], None]
+    """Takes over the listening socket before the command starts, and returns at once."""
+
+
+@dataclass(frozen=True)
 class Job:
     argv: Sequence[str]
     env: Mapping[str, str]
@@ -30,6 +51,8 @@ class Job:
     network: bool
     timeout_s: float
     memory: int
+    mounts: Sequence[Mount] = ()
+    listener: Listener | None = None
 
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127

@@ -15,6 +15,8 @@ from typing import Literal, NamedTuple
 from keyrun.db.connection import transaction
 from keyrun.model.ids import Digest
 from keyrun.store.blobs import BadBlob
+from keyrun.store.caches import CacheCopy, cache_copies
+from keyrun.store.downloads import blob_of
 from keyrun.store.folders import walk
 from keyrun.store.locks import FileLock
 from keyrun.store.store import Store
@@ -34,7 +36,7 @@ class Eviction:
 
 class _Item(NamedTuple):
     used_at: float
-    kind: Literal["execution", "layer", "file"]
+    kind: Literal["execution", "layer", "file", "cache"]
     name: str
     size: int = 0
     blobs: tuple[str, ...] = ()
@@ -61,6 +63,8 @@ def evict(store: Store, max_size: int, *, keep_own: bool) -> Eviction:
                 size += item.size
             elif item.kind == "file":
                 _unlink(item.name)
+        for copy in cache_copies(store):
+            size += _evict_entries(copy, doomed)
         # Files go before rows: a full disk may have no room for the transaction until they have.
         for digest in blobs.keys() - wanted:
             with suppress(FileNotFoundError):
@@ -77,6 +81,12 @@ def evict(store: Store, max_size: int, *, keep_own: bool) -> Eviction:
             )
         store.set_size(size)
         return Eviction(max_size, sum(sizes.values()) + sum(item.size for item in items), size, len(executions))
+
+
+def _evict_entries(copy: CacheCopy, doomed: list[_Item]) -> int:
+    """Returns the size of those that must stay, because a task is using the cache."""
+    entries = [item for item in doomed if item.kind == "cache" and item.name.startswith(copy.folder + "/")]
+    return 0 if not entries or copy.evict(item.name for item in entries) else sum(item.size for item in entries)
 
 
 def _choose(
@@ -106,19 +116,24 @@ def _choose(
 
 def _items(store: Store) -> Iterator[_Item]:
     query = """SELECT executions.id, max(used_at, coalesce(hit_at, 0)), key, environment, log, envelope,
-                      outputs, reports
+                      fetches, outputs, reports
                FROM executions LEFT JOIN (
                    SELECT execution, max(started_at) AS hit_at FROM runs JOIN run_tasks ON run = number
                    GROUP BY execution
                ) ON execution = executions.id
                WHERE NOT evicted"""
     for name, used_at, *blobs, outputs, reports in store.db.execute(query).fetchall():
-        yield _Item(used_at, "execution", name, 0, tuple(blobs), tuple(filter(None, (outputs, reports))))
+        yield _Item(used_at, "execution", name, 0, tuple(filter(None, blobs)), tuple(filter(None, (outputs, reports))))
     for name, used_at, size in store.layers.entries():
         yield _Item(used_at, "layer", name, size)
     for folder in (store.memos, store.git_objects):
         for path, info in _files(folder):
             yield _Item(info.st_mtime, "file", path, info.st_blocks * 512)
+    for path, info in _files(store.downloads):
+        yield _Item(info.st_mtime, "file", path, info.st_blocks * 512, tuple(filter(None, [blob_of(path)])))
+    for copy in cache_copies(store):
+        for path, added_at, size in copy.entries():
+            yield _Item(added_at, "cache", path, size)
 
 
 def _files(folder: str) -> Iterator[tuple[str, os.stat_result]]:

@@ -29,8 +29,9 @@ class Results:
         for start in range(0, len(keys), _KEYS_PER_QUERY):
             batch = keys[start : start + _KEYS_PER_QUERY]
             query = f"""SELECT key, execution, outputs, flaky FROM results
-                        WHERE key IN ({",".join("?" * len(batch))}) AND {_IS_LOCAL}"""
-            for key, execution, outputs, flaky in self._db.execute(query, (*batch, *_LOCAL)):
+                        WHERE key IN ({",".join("?" * len(batch))}) AND {_IS_LOCAL}
+                        AND (expires_at IS NULL OR expires_at > ?)"""
+            for key, execution, outputs, flaky in self._db.execute(query, (*batch, *_LOCAL, time.time())):
                 found[key] = Result(execution, outputs, bool(flaky))
         return found
 
@@ -41,7 +42,7 @@ class Results:
         self._db.execute("INSERT OR REPLACE INTO signers VALUES (?, ?, ?)", (key_id, public_key.hex(), LOCAL_TIER))
 
     def record(self, execution: Execution, *, reusable: bool) -> bool:
-        """Returns whether the key has now both failed and passed. Of two passes, the older stays."""
+        """Returns whether the key has now both failed and passed. Of two passes the older stays, unless it expires."""
         self._check_signature(execution)
         now = time.time()
         row = (*execution._replace(limits_enforced=json.dumps(execution.limits_enforced)), *_LOCAL, now, now)  # type: ignore[arg-type]
@@ -52,12 +53,15 @@ class Results:
         )
         if not reusable:
             return execution.verdict == "flaky"
-        query = f"SELECT DISTINCT verdict FROM executions WHERE key = ? AND {_IS_LOCAL}"
-        verdicts = {verdict for (verdict,) in self._db.execute(query, (execution.key, *_LOCAL))}
+        # A task that was served other bytes may end otherwise without being flaky.
+        query = f"SELECT DISTINCT verdict FROM executions WHERE key = ? AND {_IS_LOCAL} AND fetches IS ?"
+        verdicts = {verdict for (verdict,) in self._db.execute(query, (execution.key, *_LOCAL, execution.fetches))}
         flaky = "flaky" in verdicts or verdicts >= {"passed", "code"}
-        if execution.outputs:
-            values = (execution.key, *_LOCAL, execution.id, execution.outputs, flaky)
-            self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+        if execution.is_reusable:
+            query = f"DELETE FROM results WHERE key = ? AND {_IS_LOCAL} AND expires_at IS NOT NULL"
+            self._db.execute(query, (execution.key, *_LOCAL))
+            values = (execution.key, *_LOCAL, execution.id, execution.outputs, flaky, execution.expires_at)
+            self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
         if flaky:
             self._db.execute(f"UPDATE results SET flaky = 1 WHERE key = ? AND {_IS_LOCAL}", (execution.key, *_LOCAL))
         return flaky

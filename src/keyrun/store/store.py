@@ -32,6 +32,7 @@ class Store:
         self.sessions, self.claims, self.memos, self.git_objects = map(
             self._folder, ("sessions", "claims", "memos", "git-objects")
         )
+        self.downloads, self.caches = map(self._folder, ("downloads", "caches"))
         self.layers = SealedFolders(self._folder("layers"))
         self.db = connect(os.path.join(settings.home, RECORDS))
         self.session = f"{time.time_ns() // 1_000_000}-{os.urandom(3).hex()}"
@@ -100,6 +101,9 @@ class Store:
                     with suppress(FileExistsError):
                         os.link(source, kept)
                     self._other_bytes_added += os.stat(source).st_size
+
+    def count_added(self, size: int) -> None:
+        self._other_bytes_added += size
 
     def estimate_size(self) -> int | None:
         """Adds what this session wrote to the running estimate. None if the store was never measured."""

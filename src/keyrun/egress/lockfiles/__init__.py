@@ -1,0 +1,1 @@
+"""The checksums in each ecosystem's lockfiles."""

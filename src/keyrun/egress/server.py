@@ -1,0 +1,126 @@
+"""HTTP/1.1 on a task's listener, a thread for each connection. A tunnel ends here, so every request is seen."""
+
+import socket
+import ssl
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+import h11
+
+from keyrun.egress.addresses import PROXY, Origin, normalized, origin_of
+from keyrun.egress.authority import Authority
+from keyrun.egress.messages import Reply, Request, page
+from keyrun.model.units import MIB
+
+MAX_CONNECTIONS = 512
+"""Further ones wait their turn."""
+_MAX_BODY = 16 * MIB
+_CHUNK = 1 << 18
+_TLS_HANDSHAKE = b"\x16"
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class Server:
+    def __init__(self, answer: Callable[[Request], Reply], authority: Authority, note: Callable[[str], None]) -> None:
+        self._answer = answer
+        self._authority = authority
+        self._note = note
+        self._room = threading.Semaphore(MAX_CONNECTIONS)
+        self._listener: socket.socket | None = None
+
+    def start(self, listener: socket.socket) -> None:
+        self._listener = listener
+        threading.Thread(target=self._accept, args=(listener,), name="proxy", daemon=True).start()
+
+    def stop(self) -> None:
+        """The connections have ended with the task's processes."""
+        if self._listener:
+            with suppress(OSError):
+                self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener, suppress(OSError):
+            while self._room.acquire():
+                threading.Thread(target=self._attend, args=(listener.accept()[0],), name="proxy", daemon=True).start()
+
+    def _attend(self, client: socket.socket) -> None:
+        try:
+            with client, suppress(OSError, h11.ProtocolError):
+                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if target := self._converse(client, None):
+                    self._tunnel(client, target)
+        finally:
+            self._room.release()
+
+    def _tunnel(self, client: socket.socket, target: Origin) -> None:
+        # Some clients tunnel plain HTTP too.
+        if client.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
+            self._converse(client, target._replace(scheme="http"))
+            return
+        try:
+            secured = self._authority.context(target.host).wrap_socket(client, server_side=True)
+        except ssl.SSLError as error:
+            if "ALERT" in str(error.reason):
+                self._note(f"a client of {target.authority} does not trust the proxy; point it at $SSL_CERT_FILE")
+            return
+        with secured:
+            self._converse(secured, target)
+
+    def _converse(self, client: socket.socket, tunnel: Origin | None) -> Origin | None:
+        """Returns where the client wants a tunnel to, if it does."""
+        connection = h11.Connection(h11.SERVER)
+        while True:
+            try:
+                if not (received := _receive(client, connection)):
+                    return None
+                head, body = received
+                method, target = head.method.decode(), head.target.decode()
+                if method == "CONNECT" and not tunnel:
+                    origin = origin_of(f"https://{target}")
+                    client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
+                    return origin
+                url = normalized(f"{tunnel or PROXY}{target}" if target.startswith("/") else target)
+            except (h11.RemoteProtocolError, ValueError):
+                if tunnel:
+                    self._note(f"a client tried to reach {tunnel.authority} with something other than HTTP")
+                _send(client, connection, page(b"keyrun: this is not an HTTP request that can be served\n", status=400))
+                return None
+            headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+            _send(client, connection, self._answer(Request(method, url, headers, body)), is_head=method == "HEAD")
+            if connection.our_state is not h11.DONE:
+                return None
+            connection.start_next_cycle()
+
+
+def _receive(client: socket.socket, connection: h11.Connection) -> tuple[h11.Request, bytes] | None:
+    head, body = None, bytearray()
+    while len(body) <= _MAX_BODY:
+        event = connection.next_event()
+        if event is h11.NEED_DATA:
+            if connection.they_are_waiting_for_100_continue:
+                client.sendall(connection.send(h11.InformationalResponse(status_code=100, headers=[])))
+            connection.receive_data(client.recv(1 << 16))
+        elif isinstance(event, h11.Request):
+            head = event
+        elif isinstance(event, h11.Data):
+            body += event.data
+        else:
+            return (head, bytes(body)) if head else None
+    raise ValueError("the request is too large")
+
+
+def _send(client: socket.socket, connection: h11.Connection, reply: Reply, *, is_head: bool = False) -> None:
+    with reply.body:
+        headers = [
+            (name.encode(), value.encode())
+            for name, value in {"content-length": str(reply.size), **reply.headers}.items()
+        ]
+        head = h11.Response(status_code=reply.status, reason=_PHRASES.get(reply.status, ""), headers=headers)
+        pending = connection.send(head)
+        while not is_head and (chunk := reply.body.read(_CHUNK)):
+            client.sendall(pending + connection.send(h11.Data(chunk)))
+            pending = b""
+        if pending := pending + connection.send(h11.EndOfMessage()):
+            client.sendall(pending)
