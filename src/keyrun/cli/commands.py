@@ -47,7 +47,7 @@ def _perform(operation: Callable[["Session"], T], as_json: bool, render: Callabl
 def keyrun(context: click.Context, folder: str) -> None:
     """Run only the tasks whose inputs changed, each in a fresh sandbox.
 
-    Tasks are defined in .keyrun/*.star. State is kept in KEYRUN_HOME.
+    Tasks are discovered, or defined in .keyrun/*.star. State is kept in KEYRUN_HOME.
 
     Exit status: 0 passed; 1 the code failed; 2 wrong usage or definitions; 3 the machine failed,
     so the code was not tested; 130 interrupted.
@@ -193,11 +193,37 @@ def show_run(run_id: str | None, as_json: bool) -> None:
 
 
 @keyrun.command()
+@click.option("--dry-run", is_flag=True, help="Print the Starlark, and write nothing.")
+@json_option
+def init(dry_run: bool, as_json: bool) -> None:
+    """Write the discovered tasks to .keyrun/ci.star, to edit. Their keys stay the same."""
+    from keyrun.local.init import init
+
+    _perform(lambda session: init(session, dry_run=dry_run), as_json, text.initialized)
+
+
+@keyrun.command()
+@click.option("--commits", type=click.IntRange(1, 100_000), default=100, show_default=True, metavar="N",
+              help="How many first-parent commits to count.")  # fmt: skip
+@click.option("--rev", metavar="REV", help="End at this commit instead of HEAD.")
+@click.option("--current-definitions", is_flag=True, help="Plan every commit with today's .keyrun folder.")
+@json_option
+def replay(commits: int, rev: str | None, current_definitions: bool, as_json: bool) -> None:
+    """Show the share of tasks that would have been hits over recent history, and what cost the misses.
+
+    Nothing is run. A commit that has no definitions is planned with today's.
+    """
+    from keyrun.local.replay import replay
+
+    _perform(lambda s: replay(s, commits, rev=rev, current_definitions=current_definitions), as_json, text.replay)
+
+
+@keyrun.command()
 @click.option("--update", is_flag=True, help="Move every pin to the newest version that matches.")
 @click.option("--platform", type=click.Choice(list(CONDA_SUBDIRS)), help="The platform of tasks that name none.")
 @json_option
 def lock(update: bool, platform: str | None, as_json: bool) -> None:
-    """Pin the root, the toolchains and the platform in .keyrun/lock.
+    """Pin the root, toolchains, rule libraries and platform in .keyrun/lock.
 
     Commit that file, and keys are the same on every machine. Existing pins are kept.
     """

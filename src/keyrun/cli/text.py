@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from keyrun.model import contract
 from keyrun.model.results import Reason, TaskRun
@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from keyrun.local.doctor import Diagnosis
     from keyrun.local.explain import Explanation
     from keyrun.local.history import RunDetail, Runs
+    from keyrun.local.init import Initialized
     from keyrun.local.lock import Locked
     from keyrun.local.outputs import Outputs
     from keyrun.local.plan import Plan
+    from keyrun.local.replay import Replay, Share, TaskShare
     from keyrun.local.run import Run as Run
     from keyrun.store.eviction import Eviction
 
@@ -51,6 +53,7 @@ def run(value: Run) -> str:
     if tested := next((task for task in failed if task.execution), None):
         name = shlex.quote(tested.task)
         lines.append(f"Next: `keyrun logs {name}` for all of its output, `keyrun repro {name}` for a shell.")
+    lines += [f"note: {note}" for note in value.notes] if value.counts["ran"] else []  # they have scrolled away
     return "\n".join([*lines, f"{value.status}  {_counts(value.counts)}  ({value.run})"])
 
 
@@ -93,7 +96,19 @@ def explanation(value: Explanation) -> str:
         peak = f", {format_size(execution.peak_memory)} at most" if execution.peak_memory else ""
         rows.append(("executed", f"{execution.started_at}, for {took}{peak}"))
         rows += _labelled("limits", [f"{name} by {means}" for name, means in execution.limits_enforced.items()])
+        fetches = sorted(execution.fetches or (), key=lambda fetch: (not fetch["error"], fetch["pinned"]))
+        rows += _labelled("fetched", map(_fetch, fetches))
+        if execution.expires_at:
+            at_once = execution.expires_at == execution.started_at
+            rows.append(("reused", "never, as a fetch failed" if at_once else f"until {execution.expires_at}"))
     return "\n".join(lines + _table(("", *row) for row in rows))
+
+
+def _fetch(fetch: Mapping[str, Any]) -> str:
+    if fetch["error"]:
+        return f"{fetch['url']} failed: {fetch['error']}"
+    got = f"sha256:{fetch['sha256'][:12]}, {format_size(fetch['size'])}" if fetch["status"] < 300 else fetch["status"]
+    return f"{fetch['url']} ({got}, {'pinned' if fetch['pinned'] else 'not pinned'})"
 
 
 def outputs(value: Outputs) -> str:
@@ -127,9 +142,47 @@ def locked(value: Locked) -> str:
     rows = [
         ("pinned" if p.changed else "kept", p.request, p.platform, counted(p.packages, "package")) for p in value.pins
     ]
+    rows += [("pinned" if p.changed else "kept", p.git, p.rev, p.commit[:12]) for p in value.libraries]
     return "\n".join(
         [*_table(rows), f"Wrote {value.path}. Commit it." if value.changed else f"{value.path} is up to date."]
     )
+
+
+def initialized(value: Initialized) -> str:
+    if not value.written:
+        return value.text.rstrip("\n")
+    wrote = f"Wrote {value.path}, with {counted(len(value.tasks), 'task')}."
+    return "\n".join([*(f"note: {note}" for note in value.notes), wrote, "Next: `keyrun lock` pins the toolchains."])
+
+
+def replay(value: Replay) -> str:
+    def hits(share: Share | TaskShare) -> tuple[str, str]:
+        return f"{share.share or 0:.0%}".rjust(4), f"{share.hits} of {share.planned}"
+
+    lines = [f"Hits over {counted(value.commits, 'commit')}:"]
+    lines += _table([("", *hits(value.all), "all tasks"), ("", *hits(value.tests), "test tasks")])
+    worst = sorted(value.tasks, key=lambda task: task.hits - task.planned)[:_LISTED]
+    lines += ["", "Tasks with the most misses:", *_table(("", *hits(task), task.task) for task in worst)]
+    rows = [
+        (
+            "",
+            str(cost.misses),
+            str(cost.sole_misses),
+            cost.name if cost.kind == "input" else f"{cost.kind} {cost.name}",
+            cost.advice,
+        )
+        for cost in value.inputs
+    ]
+    lines += ["", "What cost the most misses:", *_table([("", "misses", "alone", "cause", ""), *rows])] if rows else []
+    if value.narrowings:
+        lines += ["", "If these tasks never read these files, add to .keyrun/ci.star (a new one needs discover() too):"]
+    for narrowing in value.narrowings:
+        more = f", with {len(narrowing.overrides) - 1} more in --json" if len(narrowing.overrides) > 1 else ""
+        lines.append(f"  {narrowing.overrides[0]}  # {counted(narrowing.hits_gained, 'more hit')}{more}")
+    if value.unplanned:
+        commit, why = value.unplanned[-1]
+        lines += ["", f"Left out: {counted(len(value.unplanned), 'commit')} with errors, such as {commit[:12]}: {why}"]
+    return "\n".join(lines)
 
 
 def diagnosis(value: Diagnosis) -> str:

@@ -11,10 +11,16 @@ from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.task import Definitions
 from keyrun.plan.graph import in_dependency_order
 
+_NO_TESTS = (
+    "NO TEST WAS FOUND, so a pass here says nothing about tests. Write one in .keyrun/ci.star, below discover(): "
+    'task(name = "test", kind = "test", run = "./test.sh", inputs = ["."])'
+)
+
 
 class Declarations:
     def __init__(self, *, emitted: bool) -> None:
         self.notes: list[str] = []
+        self.discovered = False
         self._emitted = emitted
         self._names: dict[str, Location] = {}
         self._tasks: dict[str, Declared] = {}
@@ -56,6 +62,8 @@ class Declarations:
         for at, arguments in self._checks:
             with _about(f'check "{arguments[0][:200]}"', at):
                 checks[arguments[0]] = fields.check(at, arguments, tasks)
+        if self.discovered and not any(task.kind == "test" and task.recipe.level != "open" for task in tasks.values()):
+            self.notes.append(_NO_TESTS)
         return Definitions(tasks, checks, tuple(dict.fromkeys(self.notes)))
 
     def _discover(self, at: Location, only: list[str], excludes: list[str]) -> None:

@@ -144,6 +144,7 @@ class _Evaluation:
             answer = self._tree.answer(question, about)
         if question == "discover":
             self._discovered_from = answer.sources
+            self._declarations.discovered = True
             self._declarations.notes += answer.notes
         return answer
 

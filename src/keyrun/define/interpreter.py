@@ -58,6 +58,7 @@ class Interpreter:
         self._declared: list[object] = []
         self._count = self._prints = 0
         self._shared: dict[str, list[list[Any]]] = {}
+        self._remembered: dict[str, object] = {}
         self._rehearsing = False
         self.discovery: object = None
         """The arguments of discover(), if it was called."""
@@ -97,6 +98,8 @@ class Interpreter:
         module.add_callable("print", self._print)
         if path.startswith("@keyrun//"):
             module.add_callable("inspect", lambda *question: ask("inspect", json.dumps(question)))
+            module.add_callable("recall", self._remembered.get)  # a frozen module can keep nothing itself
+            module.add_callable("remember", self._remembered.setdefault)
             module.add_callable("note", lambda text: send(note=text))
         starlark.eval(module, starlark.parse(PRELUDE, self._import_prelude, self._dialect), self._globals, loader)
         options = starlark.EvalOptions(check_cancelled=self._is_out_of_time)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from keyrun.define.analysis.view import Memory
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_CODE = ("define", "define/analysis", "define/discovery", "define/rules", "model", "plan")
+_CODE = ("define", "define/analysis", "define/discovery", "define/programs", "define/rules", "model", "plan")
 _SPARE_SCANS = 20_000
 """Scans of blobs that this tree lacks are kept for other branches, up to this many."""
 
@@ -48,6 +48,10 @@ class Loader:
 
     def load(self, tree: DefinitionsTree) -> Definitions:
         """With the emitted file in place of the repository's own, if the tree has one."""
+        if tree.has_own_pins:  # they follow from no file, so the result must not be cached
+            from keyrun.define.evaluate import evaluate
+
+            return _bound(evaluate(tree, self._observer), tree.file_sets())
         entries = tree.entry_ids()
         name = self._name(entries or self._checkout)
         sets_name = self._name([entries, tree.root])

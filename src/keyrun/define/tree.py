@@ -52,6 +52,7 @@ class DefinitionsTree:
         self.root = selector.root
         self.emitted = emitted
         self._surroundings = surroundings
+        self.has_own_pins = pin is not None
         self._pin = pin or self._pinned
         self._sets: dict[str, Any] = {}
 
@@ -118,9 +119,9 @@ class DefinitionsTree:
             return _decoded(self.emitted[1], name)
         return self._labels.read_text(name) if name.startswith("@") else self.read_text(name)
 
-    def source_line(self, path: str, line: int) -> str | None:
+    def source_line(self, path: str, line: int | None) -> str | None:
         try:
-            return self.source_of(path).split("\n")[line - 1][:200]
+            return self.source_of(path).split("\n")[line - 1][:200] if line else None
         except (Invalid, IndexError):
             return None
 

@@ -1,12 +1,15 @@
-"""`keyrun lock`: pins the root, the toolchains and the platform."""
+"""`keyrun lock`: pins the root, the toolchains, rule libraries and the platform."""
 
 import os
 from dataclasses import dataclass
 
+from keyrun.local.emitted import Emitted
 from keyrun.local.project import Project
 from keyrun.local.session import Session
 from keyrun.model.environment import Package
 from keyrun.model.errors import DefinitionError
+from keyrun.model.ids import GitId
+from keyrun.model.task import Task
 from keyrun.store.folders import write_atomically
 from keyrun.toolchains import builtin, lock
 from keyrun.toolchains.host import host_platform
@@ -22,11 +25,20 @@ class Pin:
 
 
 @dataclass(frozen=True)
+class LibraryPin:
+    git: str
+    rev: str
+    commit: GitId
+    changed: bool
+
+
+@dataclass(frozen=True)
 class Locked:
     path: str
     platform: str
     changed: bool
     pins: list[Pin]
+    libraries: list[LibraryPin]
 
 
 def write_lock(session: Session, *, update: bool, platform: str | None) -> Locked:
@@ -48,8 +60,19 @@ def write_lock(session: Session, *, update: bool, platform: str | None) -> Locke
         kept = old_pins.get((wanted_on, request))
         return kept or first_resolution(session.store.results, session.solve, request, wanted_on)
 
+    old_libraries = old.libraries if old else {}
+    libraries: dict[tuple[str, str], GitId] = {}
+
+    def pin_library(url: str, revision: str) -> GitId:
+        from keyrun.define.libraries import Libraries
+
+        kept = libraries.get((url, revision)) or (None if update else old_libraries.get((url, revision)))
+        libraries[url, revision] = kept or Libraries(session.store.settings.cache).resolve(url, revision)
+        return libraries[url, revision]
+
+    project = Project(session, project.tree, None, pin_library)
     pins: dict[tuple[str, str], tuple[Package, ...]] = {}
-    for task in project.definitions.tasks.values():
+    for task in _with_last_emitted(project):
         for entry in ((task.needs.platform or platform, request) for request in requests_of(task.needs)):
             try:
                 pins[entry] = pins.get(entry) or resolve(*entry)
@@ -57,10 +80,30 @@ def write_lock(session: Session, *, update: bool, platform: str | None) -> Locke
                 error.at = task.at
                 raise project.with_source(error) from None
 
-    new = lock.Lock(platform, pins)
+    new = lock.Lock(platform, pins, libraries)
     if new != old:
-        write_atomically(os.path.join(session.repository.folder, lock.PATH), lock.render(new).encode())
+        path = os.path.join(session.repository.folder, lock.PATH)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_atomically(path, lock.render(new).encode())
     if session.repository.ignored([lock.PATH]) and old is None:
         session.observer.warning(f"git ignores {lock.PATH}, so it has no effect until you `git add -f` it")
     listed = [Pin(*entry, len(found), found != old_pins.get(entry)) for entry, found in sorted(pins.items())]
-    return Locked(lock.PATH, platform, new != old, listed)
+    commits = [
+        LibraryPin(*name, commit, commit != old_libraries.get(name)) for name, commit in sorted(libraries.items())
+    ]
+    return Locked(lock.PATH, platform, new != old, listed, commits)
+
+
+def _with_last_emitted(project: Project) -> list[Task]:
+    """What an emitter defines is known only from its last pass in this checkout."""
+    store, emitted = project.session.store, Emitted(project)
+    latest = store.history.latest(project.session.checkout)
+    names = list(emitted.tasks)
+    for name in names:
+        if emitted.tasks[name].recipe.emits:
+            execution = store.results.latest_verdict(latest[name].key) if name in latest else None
+            if execution and execution.outputs:
+                names += [new for new in emitted.read(emitted.tasks[name], execution.outputs) if new not in names]
+            else:
+                project.session.observer.warning(f'"{name}" has not run here, so what its tasks need is not pinned')
+    return list(emitted.tasks.values())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from keyrun.db.connection import transaction
@@ -24,7 +25,13 @@ from keyrun.store.locks import FileLock
 
 _POLL_S = 0.05
 _TAIL_BYTES = 16 << 10
-_STATUSES: dict[str, Status] = {"passed": "PASSED", "flaky": "PASSED", "code": "FAILED", "canceled": "CANCELED"}
+_STATUSES: dict[str, Status] = {
+    "passed": "PASSED",
+    "flaky": "PASSED",
+    "code": "FAILED",
+    "machine": "FAILED",
+    "canceled": "CANCELED",
+}
 
 
 @dataclass
@@ -60,7 +67,8 @@ class Misses:
         self._workers = ThreadPoolExecutor(capacity.cpus, "task")
         failed = {name for name, latest in lookup.latest.items() if latest.failed}
         durations = {name: latest.duration_s for name, latest in lookup.latest.items() if latest.duration_s}
-        self._priorities = priorities(tasks, failed, durations)
+        self._rank = partial(priorities, tasks, failed, durations)
+        self._priorities = self._rank()
         self._misses: dict[str, _Miss] = {}
         self._running: set[str] = set()
         self._held: list[str] = []
@@ -69,6 +77,8 @@ class Misses:
         self._done: queue.SimpleQueue[tuple[str, Future[Execution]]] = queue.SimpleQueue()
 
     def add(self, task: Task, key: Key, outputs: Mapping[str, Digest]) -> None:
+        if task.name not in self._priorities:  # it was emitted
+            self._priorities = self._rank()
         self._project.write_generated(task)
         manifest = self._project.manifest(task, [outputs[dep] for dep in task.deps])
         work = Work(manifest, self._project.environment(task), task.kind, self._project.tree)

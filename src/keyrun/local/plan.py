@@ -30,13 +30,14 @@ class Plan:
     commit: GitId | None
     tree: GitId
     changes: Changes | None
+    notes: list[str]
 
 
 def plan(session: Session, targets: Sequence[str], *, rev: str | None, base: str | None) -> Plan:
     selected = Selected(session, targets, rev, base)
     project, tasks = selected.project, selected.tasks
     lookup = Lookup(project, passes_at_base=selected.passes_at_base)
-    keys, outputs = lookup.follow_hits(tasks)
+    keys, outputs = selected.follow_hits(lookup)
 
     planned = []
     fingerprints = project.fingerprints(tasks)
@@ -57,4 +58,7 @@ def plan(session: Session, targets: Sequence[str], *, rev: str | None, base: str
         "to_run": states["run"],
         "pending": states["pending"],
     }
-    return Plan(counts, planned, project.commit, project.tree, selected.changes())
+    unread = [name for name, task in tasks.items() if task.recipe.emits and name not in outputs]
+    for name in unread:
+        session.observer.warning(f'"{name}" emits tasks, which are not known until it has run')
+    return Plan(counts, planned, project.commit, project.tree, selected.changes(), selected.notes)

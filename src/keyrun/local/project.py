@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from keyrun.define.tree import DefinitionsTree
+from keyrun.define.tree import FOLDER_NAME, DefinitionsTree
 from keyrun.local.session import Session
 from keyrun.model.environment import Environment
 from keyrun.model.errors import DefinitionError
@@ -29,13 +29,15 @@ _NO_FILE = "this tree has no .keyrun/*.star file"
 
 
 class Project:
-    def __init__(self, session: Session, tree: GitId, commit: GitId | None) -> None:
+    def __init__(self, session: Session, tree: GitId, commit: GitId | None, pin: "Pinner | None" = None) -> None:
+        """`pin` gives rule libraries' commits in place of the lock."""
         self.session = session
         self.tree = tree
         self.commit = commit
         """None for the working tree."""
         self._selector = Selector(session.objects, tree)
-        self._files = DefinitionsTree(self._selector, session.surroundings)
+        self._pin = pin
+        self._files = self.files()
         self._environments: dict[Needs, tuple[Environment, EnvironmentId]] = {}
         self._selections: dict[Patterns, tuple[Selection, list[str]]] = {}
         self._own: dict[str, bytes] = {}
@@ -61,7 +63,8 @@ class Project:
         except DefinitionError as error:
             raise self.with_source(error) from None
         if not definitions.tasks and not self.has_files:
-            message = " ".join([f"{_NO_FILE}, and no project was discovered in it.", *definitions.notes]).rstrip(".")
+            causes = definitions.notes[:-1]  # the last only says that there is no test
+            message = "\n".join([f"{_NO_FILE}, and no test or other task was discovered in it", *causes])
             hint = 'Create .keyrun/ci.star, such as: task(name = "test", run = "./test.sh", inputs = ["."])'
             raise DefinitionError("no_definitions", message, hint)
         return definitions
@@ -71,8 +74,15 @@ class Project:
         """Whether its tasks are written down, and not all discovered."""
         return bool(self._files.entry_files())
 
-    def files(self, emitted: tuple[str, bytes] | None = None, pin: "Pinner | None" = None) -> DefinitionsTree:
-        return DefinitionsTree(self._selector, self.session.surroundings, emitted, pin)
+    def with_definitions_of(self, other: "Project | None") -> "Project":
+        """This tree with the other's .keyrun folder, or with none. It can be planned, and not run."""
+        entries = {name: node for name, node in self._selector.children("").items() if name != FOLDER_NAME}
+        if node := other and other._selector.node(FOLDER_NAME):
+            entries[FOLDER_NAME] = node
+        return Project(self.session, self.session.objects.imagine_tree(entries, self.tree), self.commit or self.tree)
+
+    def files(self, emitted: tuple[str, bytes] | None = None) -> DefinitionsTree:
+        return DefinitionsTree(self._selector, self.session.surroundings, emitted, self._pin)
 
     @cached_property
     def lock(self) -> lock.Lock | None:

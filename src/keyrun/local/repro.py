@@ -57,11 +57,11 @@ def _as_it_ran(session: Session, name: str, run_id: str | None) -> Work:
 
 def _as_it_would_run(session: Session, name: str) -> Work:
     selected = Selected(session, [name], None, None)
-    project, lookup = selected.project, Lookup(selected.project)
+    project, outputs = selected.project, selected.follow_hits(Lookup(selected.project))[1]
     if name not in selected.tasks:
         hint = did_you_mean(name, selected.tasks, "Name one task.")
         raise UsageError("unknown_task", f'"{name}" is not a task', hint)
-    task, outputs = selected.tasks[name], lookup.follow_hits(selected.tasks)[1]
+    task = selected.tasks[name]
     if absent := [dep for dep in task.deps if dep not in outputs]:
         message = f'task "{name}" needs the outputs of "{absent[0]}", which has no stored result'
         raise UsageError("no_sandbox", message, "Run the task first.")

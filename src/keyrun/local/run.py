@@ -35,6 +35,7 @@ class Run:
     tasks: list[TaskRun]
     commit: GitId | None
     tree: GitId
+    notes: list[str]
 
     @property
     def exit_status(self) -> int:
@@ -74,7 +75,7 @@ def run(
 
         # Going a little below the bound spares the next runs the same work.
         evict(store, store.settings.store_size * 9 // 10, keep_own=True)
-    return Run(driver.record.id, status, counts, tasks, project.commit, project.tree)
+    return Run(driver.record.id, status, counts, tasks, project.commit, project.tree, selected.notes)
 
 
 @contextmanager
@@ -106,6 +107,7 @@ class _Driver:
         self._project = project = selected.project
         self._session = session = project.session
         self._tasks = selected.tasks
+        self._grow = selected.grow
         self._jobs = jobs
         self._fail_fast = fail_fast
         self._lookup = Lookup(project, selected.targets if rerun else frozenset(), selected.passes_at_base)
@@ -147,6 +149,9 @@ class _Driver:
                 if task.outputs:
                     outputs[task.task] = task.outputs
                     frontier.passed(task.task)
+                    if self._tasks[task.task].recipe.emits:
+                        frontier.add(self._grow(self._tasks[task.task], task.outputs))
+                        self._session.observer.planned(len(self._tasks))
 
         while True:
             while names := frontier.take():

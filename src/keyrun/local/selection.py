@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
 from keyrun.local.session import Session
-from keyrun.model.errors import DefinitionError
-from keyrun.model.ids import GitId, Key
+from keyrun.model.errors import DefinitionError, Location
+from keyrun.model.ids import Digest, GitId, Key
 from keyrun.model.task import Task
 from keyrun.plan import graph
 from keyrun.toolchains.resolve import Resolver
+
+if TYPE_CHECKING:
+    from keyrun.local.emitted import Emitted
 
 
 class Selected:
@@ -19,8 +23,14 @@ class Selected:
         self.project = project = Project.open(session, rev)
         self._resolver = Resolver(session.store.results, session.solve)
         defined = project.definitions.tasks
-        always, if_affected = graph.resolve_targets(project.definitions, targets)
-        candidates = graph.with_dependencies(defined, always | if_affected)
+        always, if_affected, self._sought = graph.resolve_targets(project.definitions, targets)
+        self._unmatched = set(self._sought)
+        # A target that no file defines may be emitted.
+        self._searched = {name for name, task in defined.items() if _may_be_searched(task)} if self._sought else set()
+        self._emitted: Emitted | None = None
+        self._by_default = not targets
+        self._check_targets_exist()
+        candidates = graph.with_dependencies(defined, always | if_affected | self._searched)
         project.prepare(candidates.values(), self._resolver)
         project.check_inputs(candidates.values())
 
@@ -33,11 +43,11 @@ class Selected:
             at_base = self._base.fingerprints(self._prepared_at_base)
             if_affected &= set(graph.affected(candidates, project.fingerprints(candidates), at_base))
         self.targets = always | if_affected
-        self.tasks = graph.with_dependencies(candidates, self.targets) if self._base else candidates
-        """In dependency order."""
+        self.tasks = (
+            graph.with_dependencies(candidates, self.targets | self._searched) if self._base else {**candidates}
+        )
+        """In dependency order. `grow` adds to them."""
         self.notes = list(project.definitions.notes)
-        if not project.has_files and not any(task.kind == "test" for task in defined.values()):
-            self.notes.append("NO TEST WAS FOUND, so a pass says nothing about tests. `keyrun init` shows what was.")
         for note in self.notes:
             session.observer.warning(note)
         for target in targets:
@@ -45,6 +55,44 @@ class Selected:
                 session.observer.warning(f'check "{target}" has no task; tests() takes only those of kind "test"')
         if not targets and not candidates:
             session.observer.warning("there is nothing to run" + ("; name an open task to run it" * bool(defined)))
+
+    def grow(self, emitter: Task, outputs: Digest) -> dict[str, Task]:
+        """Takes in what an emitter that has passed defines. Returns the tasks that are new."""
+        from keyrun.local.emitted import Emitted
+
+        if emitter.name not in self.targets and emitter.name not in self._searched:
+            return {}
+        self._emitted = self._emitted or Emitted(self.project)
+        names, known = self._emitted.read(emitter, outputs), self._emitted.tasks
+        if emitter.name in self.targets:
+            self.targets.update(n for n in names if not self._by_default or known[n].recipe.level != "open")
+        for target in self._sought:
+            if found := [target] if target in names else graph.matching(target, names):
+                self.targets.update(found)
+                self._unmatched.discard(target)
+        self._searched.discard(emitter.name)
+        self._searched.update(name for name in names if self._unmatched and _may_be_searched(known[name]))
+        wanted = graph.with_dependencies(known, self.targets | self._searched)
+        new = {name: task for name, task in wanted.items() if name not in self.tasks}
+        self.project.prepare(new.values(), self._resolver)
+        self.project.check_inputs(new.values())
+        self.tasks.update(new)
+        self._check_targets_exist()
+        return new
+
+    def follow_hits(self, lookup: Lookup) -> tuple[dict[str, Key], dict[str, Digest]]:
+        """As the lookup's, with what the emitters among the hits define."""
+        while True:
+            keys, outputs = lookup.follow_hits(self.tasks)
+            emitters = [task for name, task in self.tasks.items() if task.recipe.emits and name in outputs]
+            if not [name for task in emitters for name in self.grow(task, outputs[task.name])]:
+                return keys, outputs
+
+    def _check_targets_exist(self) -> None:
+        if self._unmatched and not self._searched:
+            tasks, checks, _ = self.project.definitions
+            first = next(target for target in self._sought if target in self._unmatched)
+            raise graph.unknown_target(first, [*(self._emitted.tasks if self._emitted else tasks), *checks])
 
     def passes_at_base(self) -> dict[str, Key]:
         """By task name: the keys that the store has a pass for."""
@@ -57,9 +105,7 @@ class Selected:
         if self._base is None or self._base.commit is None:
             return None
         now, before = self.project.definitions.tasks, self._defined_at_base
-        redefined = (
-            name for name in now.keys() & before.keys() if now[name]._replace(at=before[name].at) != before[name]
-        )
+        redefined = (name for name in now.keys() & before.keys() if _as_written(now[name]) != _as_written(before[name]))
         return Changes(
             self._base.commit, sorted(now.keys() - before.keys()), sorted(before.keys() - now.keys()), sorted(redefined)
         )
@@ -88,6 +134,16 @@ class Selected:
     def _warn_of_broken_base(self, error: DefinitionError) -> None:
         message = f"the definitions at the base are broken, so every task counts as new: {error.message}"
         self.project.session.observer.warning(message)
+
+
+def _as_written(task: Task) -> Task:
+    """Without its place, and without what its rule found in the tree."""
+    inputs = task.inputs._replace(found=(), generated=()) if task.inputs.found else task.inputs
+    return task._replace(at=Location(""), inputs=inputs)
+
+
+def _may_be_searched(task: Task) -> bool:
+    return bool(task.recipe.emits) and task.recipe.level != "open"
 
 
 @dataclass(frozen=True)

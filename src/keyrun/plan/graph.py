@@ -45,13 +45,14 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
-def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[set[str], set[str]]:
-    """Returns the tasks that are wanted in any case, and those wanted only if affected."""
+def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[set[str], set[str], list[str]]:
+    """Returns the tasks that are wanted in any case, those wanted only if affected, and the targets that match none."""
     tasks, checks, _ = definitions
     if not targets:
-        return {name for name, task in tasks.items() if task.recipe.level != "open"}, set()
+        return {name for name, task in tasks.items() if task.recipe.level != "open"}, set(), []
     always: set[str] = set()
     if_affected: set[str] = set()
+    unknown = []
     for target in targets:
         if target in tasks:
             always.add(target)
@@ -62,15 +63,22 @@ def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[s
         elif matched := matching(target, tasks):
             always.update(matched)
         else:
-            hint = did_you_mean(target, [*tasks, *checks], "`keyrun plan '*'` lists every task.")
-            raise UsageError("unknown_target", f'no task or check matches "{target}"', hint)
-    return always, if_affected - always
+            unknown.append(target)
+    return always, if_affected - always, unknown
+
+
+def unknown_target(target: str, known: Iterable[str]) -> UsageError:
+    hint = did_you_mean(target, known, "`keyrun plan '*'` lists every task.")
+    return UsageError("unknown_target", f'no task or check matches "{target}"', hint)
 
 
 def affected(tasks: Mapping[str, Task], now: Mapping[str, Fingerprint], at_base: Mapping[str, Fingerprint]) -> Set[str]:
-    """An open task can change with no commit, and so can all that is built on it."""
+    """An open task can change with no commit, and so can all that is built on it.
+
+    What a declared task fetches and what an emitter's tasks read are in no fingerprint either.
+    """
     found: set[str] = set()
     for name, task in tasks.items():
         if task.recipe.level == "open" or now[name] != at_base.get(name) or not found.isdisjoint(task.deps):
             found.add(name)
-    return found
+    return found | {name for name, task in tasks.items() if task.recipe.level == "declared" or task.recipe.emits}

@@ -38,18 +38,29 @@ class Frontier:
     """Releases each task once all of its dependencies have passed."""
 
     def __init__(self, tasks: Mapping[str, Task]) -> None:
-        self._waiting_for = {name: len(task.deps) for name, task in tasks.items()}
-        self._released = [name for name, task in tasks.items() if not task.deps]
-        self._dependents: dict[str, list[str]] = {name: [] for name in tasks}
+        self._waiting_for: dict[str, int] = {}
+        self._released: list[str] = []
+        self._dependents: dict[str, list[str]] = {}
+        self._passed: set[str] = set()
+        self.add(tasks)
+
+    def add(self, tasks: Mapping[str, Task]) -> None:
+        """More tasks, which may depend on those that it has."""
+        self._dependents |= {name: [] for name in tasks}
         for name, task in tasks.items():
-            for dep in task.deps:
+            awaited = [dep for dep in task.deps if dep not in self._passed] if self._passed else task.deps
+            self._waiting_for[name] = len(awaited)
+            for dep in awaited:
                 self._dependents[dep].append(name)
+            if not awaited:
+                self._released.append(name)
 
     def take(self) -> list[str]:
         released, self._released = self._released, []
         return released
 
     def passed(self, name: str) -> None:
+        self._passed.add(name)
         for dependent in self._dependents[name]:
             self._waiting_for[dependent] -= 1
             if not self._waiting_for[dependent]:

@@ -90,6 +90,12 @@ class Objects:
                 for mode, name, raw in _TREE_ENTRY[len(tree)].findall(body)
             }
 
+    def imagine_tree(self, entries: dict[str, Node], like: GitId) -> GitId:
+        """An ID for a tree that git does not have. Only `entries` knows it."""
+        tree = GitId(hashlib.sha256(ascii(sorted(entries.items())).encode()).hexdigest()[: len(like)])
+        self._trees[tree] = entries
+        return tree
+
     def structure_read(self) -> list[GitId]:
         """The commits and trees, as opposed to the files."""
         return [*self._commits, *self._trees]

@@ -61,3 +61,13 @@ class Resolver:
             message = f'task "{task.name}" needs {what} for {platform}, which {PATH} does not pin'
             raise DefinitionError("lock_outdated", message, f"Run `keyrun lock` and commit {PATH}.", task.at)
         return lock.pins[platform, request]
+
+
+class UnsolvedResolver(Resolver):
+    """For comparing commits with each other: a toolchain that no lock pins stands for itself. Never for keys."""
+
+    def _packages(self, task: Task, lock: Lock | None, request: str, platform: str) -> tuple[Package, ...]:
+        pinned = lock.pins.get((platform, request)) if lock else None
+        specs = (spec.partition("@") for spec in request.split())
+        stand_ins = (Package("", f"noarch/{name}-{version}-0.conda", Digest("")) for name, _, version in specs)
+        return pinned or tuple(stand_ins)

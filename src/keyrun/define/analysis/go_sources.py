@@ -12,6 +12,8 @@ _EMBEDDED = re.compile(r'"([^"]*)"|`([^`]*)`|(\S+)')
 _SEARCHED = re.compile(r"(?:\$\{SRCDIR\}/|-[IL] ?)(\.\.[^\s\"']*)")
 _CONSTRAINT = re.compile(r"^//(?:go:build| ?\+build) ", re.MULTILINE)
 _USES_GO = re.compile(r'Command(?:Context)?\((?:[\w.()]+, *)?"go"|"golang\.org/x/tools/go/packages"|"go/build"')
+_USES_FOLDERS = re.compile(r"\.(?:Abs|Chdir|Dir|DirFS|Glob|ParseDir|ReadDir|Walk|WalkDir)\(|\.Dir\b *=")
+_FINDS_ITSELF = re.compile(r"(?s)(?:os\.Getwd|runtime\.Caller)\(.*\.(?:Glob|ReadDir|Walk|WalkDir)\(")
 _PLATFORMS = re.compile(
     r"_(?:aix|android|darwin|dragonfly|freebsd|illumos|ios|js|linux|netbsd|openbsd|plan9|solaris|wasip1|windows|zos"
     r"|386|amd64|arm|arm64|loong64|mips\w*|ppc64\w*|riscv64|s390x|wasm)(?:_test)?\.go$"
@@ -56,6 +58,10 @@ def scan(text: str) -> tuple[object, ...]:
     )
     literals = mentions.path_literals(text) - imports | set(_SEARCHED.findall(text))
     literals |= {mentions.fixed_part(pattern) or mentions.EVERYTHING for pattern in embedded}
+    if not _USES_FOLDERS.search(text):  # a lone "." or ".." is far more often compared with than opened
+        literals = frozenset(filter(mentions.names_something, literals))
+    elif _FINDS_ITSELF.search(text):
+        literals |= {"."}
     constrained, uses_go = bool(_CONSTRAINT.search(text)), bool(_USES_GO.search(text))
     return package, frozenset(imports), literals, mentions.programs(text), constrained, uses_go
 
@@ -68,7 +74,7 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
         if is_source(path) and (with_tests or not path.endswith("_test.go"))
     }
     portable = [file for path, file in files.items() if not file.constrained and not _PLATFORMS.search(path)]
-    # Outside tests, a lone ".." is far more often compared with than opened.
+    # Other code is given the folders that it walks.
     literals = (
         literal
         for path, file in files.items()
