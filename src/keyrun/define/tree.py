@@ -78,8 +78,7 @@ class DefinitionsTree:
 
     def answer(self, question: str, about: str) -> Any:
         if question in ("inspect", "discover"):
-            answer = self._analyse(question, about)
-            self.answers_seen[question, about] = digest_of(canonical_json(answer))
+            answer, self.answers_seen[question, about] = self._analyse(question, about)
             return answer
         if question == "read_file":
             return self.read_text(about)
@@ -140,14 +139,17 @@ class DefinitionsTree:
         advice = "Paths start at the repository's root, and ignored files are not in it."
         return did_you_mean(missing, filter(self.selector.node, nearby), advice)
 
-    def _analyse(self, question: str, about: str) -> object:
+    def _analyse(self, question: str, about: str) -> tuple[object, Digest]:
         if question == "inspect":
-            from keyrun.define.analysis.questions import answer
+            from keyrun.define.analysis.questions import reply
 
-            return answer(self.view, about, self._sets)
+            _, plain, digest, sets = reply(self.view, about)
+            self._sets |= sets
+            return plain, digest
         from keyrun.define.discovery.script import script
 
-        return script(self.view, *map(tuple, json.loads(about)))
+        found = script(self.view, *map(tuple, json.loads(about)))
+        return found, digest_of(canonical_json(found))
 
     @cached_property
     def _labels(self) -> "Labels":

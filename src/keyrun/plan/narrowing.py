@@ -15,9 +15,11 @@ LISTED = 10
 Misses = Mapping[str, Mapping[frozenset[Cause], int]]
 
 _RARELY_READ = re.compile(
-    r"(?:.*?/)??(?:\.\w+|assets|bench(?:es|marks?|suite)?|changelogs?|ci|docs?|examples?|scripts|(?:web)?site)(?=/)"
+    r"(?:.*?/)??(?:\.(?:changeset|circleci|github|vscode)|assets|bench(?:es|marks?|suite)?|changelogs?|ci|docs?|examples?|scripts|(?:web)?site)(?=/)"
     r"|.*\.(?:adoc|md|png|rst|svg)$|(?:.*/)?(?:\.[\w.-]+|[A-Z_-]+(?:\.txt)?)$"
 )
+_MACHINERY = re.compile(r"(?:^|/)(?:keyrun-|_keyrun/|\.keyrun/out/)")
+"""Files that rules generate from others, which are then among the causes too."""
 _CODE = re.compile(r"\.(?:go|rs|py|[cm]?[jt]sx?)$")
 _DEPENDENCIES = re.compile(
     r"(?:.*/)?(?:.*[.-]lock(?:\.\w+)?|go\.(?:mod|sum|work)|Cargo\.toml|package\.json|pyproject\.toml|.*requirements.*)"
@@ -48,7 +50,7 @@ def costly_inputs(misses: Misses) -> list[CostlyInput]:
     tasks = defaultdict(set)
     for task, counts in misses.items():
         for causes, count in counts.items():
-            for cause in causes:
+            for cause in (cause for cause in causes if not _MACHINERY.search(cause[1]) or len(causes) == 1):
                 total[cause] += count
                 sole[cause] += count * (len(causes) == 1)
                 tasks[cause].add(task)

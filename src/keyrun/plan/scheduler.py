@@ -7,6 +7,8 @@ from typing import NamedTuple
 from keyrun.model.task import Task
 
 UNKNOWN_DURATION_S = 1.0
+_PER_DEP_S = 0.001
+"""Among tasks that have never run, the one built on most others tends to take longest."""
 
 Priority = tuple[bool, float]
 """Lower starts first."""
@@ -25,7 +27,7 @@ def priorities(
     path_after = dict.fromkeys(tasks, 0.0)
     ranked = {}
     for task in reversed(list(tasks.values())):
-        path = path_after[task.name] + durations_s.get(task.name, UNKNOWN_DURATION_S)
+        path = path_after[task.name] + durations_s.get(task.name, UNKNOWN_DURATION_S + len(task.deps) * _PER_DEP_S)
         ranked[task.name] = (task.name not in urgent, -path)
         for dep in task.deps:
             path_after[dep] = max(path_after[dep], path)

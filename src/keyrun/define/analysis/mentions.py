@@ -17,7 +17,7 @@ _PAPERWORK = re.compile(
     r"(?:[-.][A-Z0-9-]+)?(?:\.txt)?|\.(?:circleci|devcontainer|github|gitlab-ci\.yml|idea|keyrun|vscode)"
 )
 _ANY_DOCUMENT = re.compile(r"""["'`/](?:[^"'`\s]*[*}])?\.(?:md|rst)["'`]""")
-_STARTS_PROGRAMS = re.compile(r"os/exec|Command::new|subprocess|child_process|execa|tinyexec|cmd_exists")
+_STARTS_PROGRAMS = ("os/exec", "Command::new", "subprocess", "child_process", "execa", "tinyexec")
 _PROGRAMS = {name: name for name in ("brotli", "bzip2", "curl", "git", "jq", "make", "patch", "perl", "unzip", "xz")}
 _PROGRAMS |= {"lz4": "lz4-c", "ps": "procps-ng", "zip": "zip", "zstd": "zstd"}
 """What most machines have and the base root lacks, with the package that holds it."""
@@ -35,6 +35,9 @@ def path_literals(text: str) -> frozenset[str]:
     """
     found = {_DOCUMENTS} if _ANY_DOCUMENT.search(text) else set()
     for match in _JOINED.finditer(text):
+        if match[2] is None:
+            found.add(fixed_part(_LEADING_VARIABLE.sub("", match[1])))
+            continue
         parts = _PARTS.findall(match[0])
         # `".."` is no more than a step on the way when something is joined to it.
         starts = [n for n, part in enumerate(parts) if n == 0 or parts[n - 1].strip("./")]
@@ -53,9 +56,8 @@ def fixed_part(pattern: str) -> str:
 
 def programs(text: str) -> frozenset[str]:
     """Toolchains for the common programs that this code starts."""
-    return (
-        frozenset(_PROGRAMS[name] for name in _PROGRAM.findall(text)) if _STARTS_PROGRAMS.search(text) else frozenset()
-    )
+    names = _PROGRAM.findall(text) if any(sign in text for sign in _STARTS_PROGRAMS) else ()
+    return frozenset(_PROGRAMS[name] for name in names)
 
 
 def paperwork(view: View, folder: str, literals: Collection[str]) -> list[str]:

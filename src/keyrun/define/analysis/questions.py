@@ -2,19 +2,29 @@
 
 import importlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from keyrun.define.analysis.inputs import FileSet
 from keyrun.define.analysis.view import View
-from keyrun.model.ids import digest_of
+from keyrun.model.ids import Digest, canonical_json, digest_of
 
 
-def answer(view: View, question: str, sets: dict[str, FileSet]) -> object:
-    """Plain data. Each FileSet in it becomes a handle, and is put into `sets` under that."""
+class Reply(NamedTuple):
+    value: object
+    plain: object
+    """The value as plain data, with a handle for each FileSet."""
+    digest: Digest
+    sets: dict[str, FileSet]
+
+
+def reply(view: View, question: str) -> Reply:
     name, *args = json.loads(question)
     module, _, function = name.partition(".")
     value = getattr(importlib.import_module(f"keyrun.define.analysis.{module}"), function)(view, *_hashable(args))
-    stem = digest_of(question.encode())[:24]
+    earlier: Reply | None = view.memory.replies.get(question)
+    if earlier and earlier.value is value:
+        return earlier
+    sets: dict[str, FileSet] = {}
 
     def plain(item: Any, place: str) -> object:
         if isinstance(item, FileSet):
@@ -28,7 +38,9 @@ def answer(view: View, question: str, sets: dict[str, FileSet]) -> object:
             return [plain(inner, f"{place}/{number}") for number, inner in enumerate(item)]
         return item
 
-    return plain(value, stem)
+    data = plain(value, digest_of(question.encode())[:24])
+    fresh = view.memory.replies[question] = Reply(value, data, digest_of(canonical_json(data)), sets)
+    return fresh
 
 
 def _hashable(value: Any) -> Any:

@@ -75,6 +75,7 @@ def as_dependency(view: View, folder: str) -> Mapping[str, str]:
     return {manifest_path(folder): tomli_w.dumps(_sorted(document)), join(folder, EMPTY): MAIN}
 
 
+@query
 def with_user(view: View, root: str, root_manifest: str, used: str) -> Mapping[str, str]:
     document = formats.toml(root_manifest, manifest_path(root))
     document["workspace"]["members"] = [*document["workspace"].get("members", ()), USER]

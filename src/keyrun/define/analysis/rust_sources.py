@@ -11,11 +11,11 @@ from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.files import FOLDER, is_within, join
 
 _FOR_TESTS = ("tests", "examples", "benches")
-_TEST = re.compile(r"#\[(?:\w+::)*\w*test\b|^\s*//[/!] *```", re.MULTILINE)
+_TEST = re.compile(r"#\[(?:\w+::)*\w*test\b|//[/!] *```")
 _KNOWS_ITS_PLACE = re.compile(r"CARGO_MANIFEST_DIR|CARGO_WORKSPACE_DIR|rerun-if-changed")
 _CLIMBS = re.compile(r"CARGO_MANIFEST_DIR[^{}]{0,300}?\.(?:parent|ancestors|pop)\(\)|CARGO_WORKSPACE_DIR")
 _USES_CARGO = re.compile(r'"CARGO"|new\("cargo"\)|escargot::|cargo_metadata::')
-_COMMENT = re.compile(r"^\s*//(?![/!]).*", re.MULTILINE)
+_COMMENT = re.compile(r"\n *//(?![/!]).*")
 
 
 class _File(NamedTuple):
@@ -56,12 +56,12 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
     files: dict[str, _File] = {}
     pending = [*own, *paths]
     while pending:
-        for path, file in _scanned(view, pending.pop()).items():
-            if path not in files:
-                files[path] = file
-                named = _named(view, path, folder, root) - paths
-                paths |= named
-                pending += [found for found in named if found.endswith(".rs") and found not in files]
+        path = pending.pop()
+        if path not in files and (path.endswith(".rs") or view.is_folder(view.followed(path))):
+            files |= _scanned(view, path)
+            named = _named(view, path, folder, root) - paths
+            paths |= named
+            pending += [found for found in named if found.endswith(".rs")]
     # A module file can declare further modules beside it and below it.
     paths |= {posixpath.dirname(path) for path in paths if path.endswith(".rs") and not is_within(path, folder)} - {
         root
@@ -100,7 +100,9 @@ def _scanned(view: View, path: str) -> dict[str, _File]:
 @query
 def _named(view: View, path: str, folder: str, root: str) -> frozenset[str]:
     """Macros read from beside the file, and tests and build scripts from the crate's folder."""
-    file = _scanned(view, path)[path]
-    found = set(mentions.mentioned(view, file.literals, {posixpath.dirname(path), folder}))
-    found.update(mentions.mentioned(view, [literal for literal in file.literals if "/" in literal.strip("/")], [root]))
-    return frozenset(found | ({root, posixpath.dirname(folder)} if file.climbs else set()))
+    found: set[str] = set()
+    for name, file in _scanned(view, path).items():
+        found.update(mentions.mentioned(view, file.literals, {posixpath.dirname(name), folder}))
+        found.update(mentions.mentioned(view, [text for text in file.literals if "/" in text.strip("/")], [root]))
+        found.update((root, posixpath.dirname(folder)) if file.climbs else ())
+    return frozenset(found)

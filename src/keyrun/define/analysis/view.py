@@ -7,7 +7,7 @@ alone, and nobody may change what it returns.
 
 import functools
 import posixpath
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from keyrun.define.values import decode
@@ -34,6 +34,8 @@ class Memory:
         self.scans_used: set[tuple[str, GitId]] = set()
         self.answers: dict[_Call, tuple[Any, Any]] = {}
         """The latest answer to each call, with the grounds on which it still holds."""
+        self.replies: dict[str, Any] = {}
+        """The latest answer to each question of a rule, as it was handed over."""
 
 
 def query(function: Callable[Concatenate["View", P], T]) -> Callable[Concatenate["View", P], T]:
@@ -64,9 +66,9 @@ class View:
     def __init__(self, selector: Selector, objects: Objects, memory: Memory) -> None:
         self._selector = selector
         self._objects = objects
-        self._memory = memory
+        self.memory = memory
         self._known: dict[_Call, Any] = {}
-        self._asked: list[tuple[_Call, Any]] = []
+        self._asked: dict[_Call, Any] = {}
 
     def mode(self, path: str) -> str | None:
         """None if the tree has no such path."""
@@ -141,41 +143,45 @@ class View:
         try:
             answer = self._known[call]
         except KeyError:
-            asker, self._asked = self._asked, []
+            asker, self._asked = self._asked, {}
             try:
                 answer = self._known[call] = function(self, *args)
             except DefinitionError:
-                asker.append((call, _FAILED))  # whoever gets over the error must ask again next time
+                asker[call] = _FAILED  # whoever gets over the error must ask again next time
                 raise
             finally:
                 self._asked = asker
-        self._asked.append((call, answer))
+        self._asked[call] = answer
         return answer
 
     def reuse_or_run(self, function: Callable[..., Any], args: tuple[Hashable, ...]) -> Any:
-        earlier = self._memory.answers.get((function, args))
+        earlier = self.memory.answers.get((function, args))
         if earlier and self._holds(earlier[1]):
             return earlier[0]
-        self._asked = []
+        self._asked = {}
         return self._keep((function, args), function(self, *args), self._asked)
 
     def reuse_by_id(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        earlier, node = self._memory.answers.get((function, args)), self._selector.node(args[0])
+        earlier, node = self.memory.answers.get((function, args)), self._selector.node(args[0])
         if earlier and earlier[1] == node:
             return earlier[0]
         return self._keep((function, args), function(self, *args), node)
 
-    def _holds(self, grounds: Iterable[tuple[_Call, Any]]) -> bool:
+    def _holds(self, grounds: Mapping[_Call, Any]) -> bool:
+        known = self._known.get
         try:
-            return all((now := self.ask(*call)) is then or now == then for call, then in grounds)
+            for call, then in grounds.items():
+                if known(call, self) is not then and (now := self.ask(*call)) is not then and now != then:
+                    return False
         except DefinitionError:
             return False
+        return True
 
     def _keep(self, call: _Call, answer: Any, grounds: object) -> Any:
-        earlier = self._memory.answers.get(call)
+        earlier = self.memory.answers.get(call)
         if earlier and earlier[0] == answer:
             answer = earlier[0]  # so that whoever asked can tell by identity
-        self._memory.answers[call] = answer, grounds
+        self.memory.answers[call] = answer, grounds
         return answer
 
     def _mode(self, path: str) -> str | None:
@@ -190,11 +196,11 @@ class View:
         return parser(decode(self._objects.read(node[1]), path), path)
 
     def _scan(self, nodes: Mapping[str, Node], scanner: Callable[[str], Any]) -> dict[str, Any]:
-        scans, name = self._memory.scans, f"{scanner.__module__}.{scanner.__name__}"
+        scans, name = self.memory.scans, f"{scanner.__module__}.{scanner.__name__}"
         unread = list({git_id for _, git_id in nodes.values() if (name, git_id) not in scans})
         for git_id, data in zip(unread, self._objects.read_all(unread), strict=True):
             scans[name, git_id] = scanner(data.decode("utf-8-sig", "replace"))
-        self._memory.scans_used.update((name, git_id) for _, git_id in nodes.values())
+        self.memory.scans_used.update((name, git_id) for _, git_id in nodes.values())
         return {path: scans[name, git_id] for path, (_, git_id) in nodes.items()}
 
 

@@ -92,8 +92,8 @@ def _render(sections: Sequence[Sequence[Call]], notes: tuple[str, ...]) -> Scrip
         for toolchains in new:
             earlier = sum(other.constant == toolchains.constant for other in constants)
             constants[toolchains] = toolchains.constant + (f"_{earlier + 1}" if earlier else "")
-            listed = ", ".join(f"toolchain({_literal(spec)})" for spec in toolchains.specs)
-            lines.append(f"{constants[toolchains]} = [{listed}]")
+            specs = [f"toolchain({_literal(spec)})" for spec in toolchains.specs]
+            lines += _wrapped(f"{constants[toolchains]} = [", specs, "]")
         lines.append("")
         for call in calls:
             sources[len(lines) + 1] = call.source
@@ -106,9 +106,13 @@ def _call_lines(call: Call, constants: dict[Toolchains, str]) -> list[str]:
         f"{field} = {constants[value] if isinstance(value, Toolchains) else _literal(value)}"
         for field, value in call.fields.items()
     ]
-    if len(line := f"{call.rule}({', '.join(arguments)})") <= _WIDTH:
+    return _wrapped(f"{call.rule}(", arguments, ")")
+
+
+def _wrapped(start: str, items: list[str], end: str) -> list[str]:
+    if len(line := f"{start}{', '.join(items)}{end}") <= _WIDTH:
         return [line]
-    return [f"{call.rule}(", *(f"    {argument}," for argument in arguments), ")"]
+    return [start, *(f"    {item}," for item in items), end]
 
 
 def _literal(value: object) -> str:
