@@ -1,12 +1,17 @@
+import base64
+import json
 import os
+import sqlite3
+from contextlib import closing
 
 import pytest
 
+from keyrun.db.schema import FORMAT_VERSION, MIGRATIONS
 from keyrun.model.errors import MachineError
 from keyrun.model.ids import digest_of
 from keyrun.model.observer import Observer
 from keyrun.model.results import Execution, TaskRun
-from keyrun.signing.dsse import Signer
+from keyrun.signing.dsse import Signer, verify
 from keyrun.signing.statement import statement
 from keyrun.store.blobs import BadBlob
 from keyrun.store.history import RUNS_KEPT
@@ -59,3 +64,36 @@ def test_history_keeps_the_newest_runs_of_each_checkout(store):
     kept = store.history.runs("mine", 1000)
     assert (len(kept), kept[0].id, store.history.run(other.id).id) == (RUNS_KEPT, run.id, other.id)
     assert store.db.execute("SELECT count(*) FROM run_tasks").fetchone() == (RUNS_KEPT,)
+
+
+def test_a_store_of_the_first_format_keeps_its_results_and_signatures(tmp_path):
+    fields = dict(zip(Execution._fields[:16], PASS[:16], strict=True))
+    subjects = {"manifest": PASS.key, "outputs": PASS.outputs, "log": PASS.log}
+    as_signed_then = {
+        "_type": "https://in-toto.io/Statement/v1",
+        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects.items()],
+        "predicateType": "urn:keyrun:result:v1",
+        "predicate": fields | {"tier": "local", "isolation": "namespaces"},
+    }
+    signer = Signer(b"s" * 32)
+    with closing(sqlite3.connect(tmp_path / "records.db")) as db, db:
+        db.executescript(f"{MIGRATIONS[0]}; PRAGMA user_version = 1")
+        row = (*(fields | {"limits_enforced": "{}"}).values(), "envelope", "", "local", "", 1, 1, 0)
+        db.execute(f"INSERT INTO executions VALUES ({','.join('?' * len(row))})", row)
+        db.execute("INSERT INTO results VALUES (?, '', 'local', '', 'x-1', ?, 0)", (PASS.key, EMPTY_TREE))
+    with Store(Settings(str(tmp_path), str(tmp_path / "cache"), 0, 0, 0)) as store:
+        assert store.db.execute("PRAGMA user_version").fetchone() == (FORMAT_VERSION,)
+        assert store.results.look_up([PASS.key])[PASS.key].execution == "x-1"
+        assert verify(signer.sign(as_signed_then), signer.public_key) == statement(
+            store.results.execution("x-1"), "local"
+        )
+
+
+def test_the_fetch_log_and_the_expiry_are_signed(store):
+    declared = PASS._replace(fetches="f" * 64, expires_at=2.0)
+    envelope = local_signer(store, Observer()).sign(statement(declared, "local"))
+    assert "f" * 64 in json.dumps(json.loads(base64.b64decode(json.loads(envelope)["payload"]))["subject"])
+    declared = declared._replace(envelope=store.blobs.put(envelope))
+    for forged in (declared._replace(expires_at=None), declared._replace(fetches=None)):
+        with pytest.raises(MachineError, match="not signed"):
+            store.results.record(forged, reusable=True)

@@ -1,5 +1,6 @@
 """Addresses: the proxy's own, which is the same on every machine, and those that a task may reach."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -8,6 +9,7 @@ HOST, PORT = "127.0.0.1", 3128
 PROXY = f"http://{HOST}:{PORT}"
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_HOST = re.compile(r"[a-z0-9_.-]+|[0-9a-f:.]+")
 
 
 class Origin(NamedTuple):
@@ -20,6 +22,10 @@ class Origin(NamedTuple):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return host if self.port == _DEFAULT_PORTS[self.scheme] else f"{host}:{self.port}"
 
+    @property
+    def keeps_secrets(self) -> bool:
+        return self.scheme == "https" or self.host in ("localhost", HOST, "::1")
+
     def __str__(self) -> str:
         return f"{self.scheme}://{self.authority}"
 
@@ -28,7 +34,7 @@ def origin_of(url: str) -> Origin:
     """Raises ValueError unless it is an HTTP address. The error never quotes it, as it may hold a password."""
     try:
         parts = urlsplit(url)
-        if parts.scheme in _DEFAULT_PORTS and parts.hostname:
+        if parts.scheme in _DEFAULT_PORTS and parts.hostname and _HOST.fullmatch(parts.hostname):
             return Origin(parts.scheme, parts.hostname, parts.port or _DEFAULT_PORTS[parts.scheme])
     except ValueError:
         pass

@@ -1,7 +1,10 @@
 """The registries' usual addresses, which the clients in a task's own toolchain are asked for."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
+
+from keyrun.egress.addresses import normalized
 
 # It runs sealed, so cargo's attempt fails, and its error names the host.
 SCRIPT = r"""
@@ -20,7 +23,7 @@ exit 0
 
 
 class Defaults(NamedTuple):
-    """Empty where the task has no such client."""
+    """Empty where the task has no such client. An address ends in a slash."""
 
     pypi: str = ""
     pypi_files: str = ""
@@ -39,5 +42,9 @@ def parse(said: str) -> tuple[Defaults, bool]:
         answers.setdefault("pypi", match[1])
     if match := re.search(r"resolve host: ([\w.-]+)", answers.get("cargo", "")):
         answers["crates"] = f"https://{match[1]}"
+    for field in ("pypi", "pypi_files", "npm", "crates"):
+        if url := answers.pop(field, "").strip():
+            with suppress(ValueError):
+                answers[field] = normalized(url).rstrip("/") + "/"
     asked = {value for name, value in lines if name == "asked"} & set(Defaults._fields)
     return Defaults(*(answers.get(field, "").strip() for field in Defaults._fields)), asked <= answers.keys()

@@ -13,6 +13,7 @@ from keyrun.model.results import UNPINNED_REUSE_S, Fetch
 MAX_FETCHES = 100_000
 _MAX_NOTES = 20
 _MAX_WAIT_S = SILENCE_S + 5
+_WAIT_PAST_TIMEOUT_S = 3
 
 
 class Account(NamedTuple):
@@ -61,9 +62,9 @@ class Ledger:
             self._fetches.add(Fetch(url, outcome.status, outcome.sha256, outcome.size, outcome.pinned))
             return outcome
 
-    def close(self, cancel: threading.Event) -> Account:
+    def close(self, cancel: threading.Event, *, timed_out: bool) -> Account:
         """Waits for fetches that the task gave up on: only their end tells a hung upstream from a busy one."""
-        deadline = time.monotonic() + _MAX_WAIT_S
+        deadline = time.monotonic() + (_WAIT_PAST_TIMEOUT_S if timed_out else _MAX_WAIT_S)
         with self._changed:
             while self._pending and not cancel.is_set() and time.monotonic() < deadline:
                 self._changed.wait(0.1)

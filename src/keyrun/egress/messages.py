@@ -70,6 +70,10 @@ class Refused(FetchError):
     status = 403
 
 
+class TooLarge(Refused):
+    forbids_reuse = True
+
+
 class Missing(FetchError):
     """A package's file."""
 
@@ -86,6 +90,10 @@ class Unavailable(FetchError):
     status = 424
     """Not 502: we have retried already, and npm would go on for more than a minute."""
     is_machine = forbids_reuse = True
+
+
+class BadSetting(Unavailable):
+    """One of this machine's client settings cannot be used."""
 
 
 class Denied(Unavailable):

@@ -34,7 +34,14 @@ _ENDINGS = (".lock", ".toml", ".txt", ".json", ".yaml", ".sum")
 
 class _Table(NamedTuple):
     packages: dict[str, dict[str, dict[str, str]]]
-    urls: dict[str, Pin]
+    urls: dict[str, tuple[Pin, dict[str, str]]]
+
+    def add(self, pin: Pin, checksum: str, lockfile: str, ecosystem: Ecosystem) -> None:
+        with suppress(ValueError):
+            self.urls.setdefault(comparable(str(pin.url)), (pin, {}))[1][checksum] = lockfile
+            if ecosystem == "npm" and "/-/" not in pin.url:
+                return  # a fork's tarball may have the name and version of a registry's package
+        self.packages.setdefault(pin.package, {}).setdefault(pin.item, {})[checksum] = lockfile
 
 
 class Pins:
@@ -50,7 +57,7 @@ class Pins:
     def of(self, ecosystem: Ecosystem, package: str, item: str) -> Checksums:
         return self.packages(ecosystem).get(package, {}).get(item, {})
 
-    def at(self, ecosystem: Ecosystem, url: str) -> Pin | None:
+    def at(self, ecosystem: Ecosystem, url: str) -> tuple[Pin, Checksums] | None:
         return self._table(ecosystem).urls.get(comparable(url))
 
     def _table(self, ecosystem: Ecosystem) -> _Table:
@@ -62,10 +69,8 @@ class Pins:
             for path, data in self._files(re.compile(f"(?:^|/)(?:{pattern})$")):
                 try:
                     for pin in list(reader(data.decode("utf-8-sig").replace("\r\n", "\n"))):
-                        if pin.checksum:
-                            table.packages.setdefault(pin.package, {}).setdefault(pin.item, {})[pin.checksum] = path
-                            with suppress(ValueError):
-                                table.urls[comparable(str(pin.url))] = pin
+                        if pin.checksum and pin.item:
+                            table.add(pin, pin.checksum, path, ecosystem)
                 except ValueError as error:
                     self._note(f"{path} pins nothing, because it cannot be read: {error}")
                 except (AttributeError, LookupError, TypeError, RecursionError):

@@ -39,10 +39,10 @@ class Link:
     def stop(self) -> None:
         self._server.stop()
 
-    def account(self, cancel: threading.Event) -> Account:
+    def account(self, cancel: threading.Event, *, timed_out: bool) -> Account:
         """Called when the task's processes are gone."""
         self.stop()
-        return self._ledger.close(cancel)
+        return self._ledger.close(cancel, timed_out=timed_out)
 
 
 class Proxy:

@@ -1,10 +1,11 @@
 """Who answers a task's request: a registry's route, a host on its list, or nobody."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from keyrun.egress.addresses import HOST, PORT, below, is_listed, origin_of
-from keyrun.egress.messages import Missing, NotFound, Refused, Reply, Request, WrongPin, reply, unlisted
+from keyrun.egress.messages import BadSetting, Missing, NotFound, Refused, Reply, Request, WrongPin, reply, unlisted
 from keyrun.egress.routes.context import Context
 from keyrun.egress.routes.crates import Crates
 from keyrun.egress.routes.go import Go
@@ -54,8 +55,9 @@ class Router:
         if download := self._pinned(request):
             return self._serve_pinned(download, request, listed=listed)
         for registry in self._registries:
-            if served := registry.serve_configured(request):
-                return served
+            with suppress(BadSetting):  # which stops only the tasks that want that registry
+                if served := registry.serve_configured(request):
+                    return served
         if listed:
             return self._forward(request)
         for registry in self._registries:
@@ -64,10 +66,11 @@ class Router:
         raise unlisted(request.url)
 
     def _pinned(self, request: Request) -> Download | None:
-        if pin := self._context.pins.at("npm", request.url):
-            return self._npm.download(pin.package, pin.item, request)
-        if pin := self._context.pins.at("pypi", request.url):
-            return self._pypi.download(pin.package, pin.item, request)
+        for ecosystem in ("npm", "pypi"):
+            if found := self._context.pins.at(ecosystem, request.url):
+                pin, checksums = found
+                route = self._npm if ecosystem == "npm" else self._pypi
+                return route.download(pin.package, pin.item, request)._replace(pins=checksums)
         return None
 
     def _serve_pinned(self, download: Download, request: Request, *, listed: bool) -> Reply:
@@ -83,8 +86,10 @@ class Router:
             """Only here do this machine's credentials go to a listed host: the task already knows the checksum."""
             if origin_of(address) != origin:
                 return None
-            known = self._npm.authorization(address) or self._pypi.authorization(address) or from_netrc(address)
-            return request.headers.get("authorization") or known
+            if "authorization" in request.headers:
+                return request.headers["authorization"]
+            known = self._npm.authorization(address) or self._pypi.authorization(address)
+            return known or (from_netrc(address) if origin.keeps_secrets else None)
 
         def may_visit(address: str) -> bool:
             return is_listed(address, self._hosts)

@@ -13,7 +13,7 @@ from urllib.request import getproxies_environment, proxy_bypass_environment  # t
 import httpx
 
 from keyrun.egress.addresses import Origin, normalized, origin_of
-from keyrun.egress.messages import Denied, NotFound, Refused, Unavailable, unlisted
+from keyrun.egress.messages import Denied, NotFound, TooLarge, Unavailable, unlisted
 from keyrun.egress.once import Once
 from keyrun.egress.settings.trust import upstream_context
 from keyrun.model.units import MIB, format_size
@@ -116,11 +116,10 @@ class Upstream:
             if response.status in (400, 404, 410):
                 raise NotFound(f"{origin} does not have it")
             if response.status in (401, 403):
-                what = (
-                    "refused this machine's credentials" if authorization else "wants credentials that are not set here"
-                )
-                kind = Denied if response.status == 403 and not authorization else Unavailable
-                raise kind(f"{origin} {what} ({response.status})")
+                if authorization:
+                    raise Unavailable(f"{origin} answered {response.status} to this machine's credentials")
+                kind = Denied if response.status == 403 else Unavailable
+                raise kind(f"{origin} answered {response.status}, and this machine has no credentials for it")
             if response.status not in _REDIRECTS or "location" not in response.headers:
                 raise Unavailable(f"{origin} answered {response.status}")
             try:
@@ -144,7 +143,7 @@ class Upstream:
                     spool.write(chunk)
                     if spool.tell() > limit:
                         hint = "" if is_page else "; KEYRUN_MAX_OUTPUT_SIZE raises the limit"
-                        raise Refused(f"it is larger than {format_size(limit)}{hint}")
+                        raise TooLarge(f"it is larger than {format_size(limit)}{hint}")
         except BaseException:
             spool.close()
             raise

@@ -197,4 +197,6 @@ class Executor:
             if outcome.ending == "exited":
                 caches.keep_new_entries()
             attempt = judge(self._store, job.workspace.files, work.manifest.recipe, work.kind, outcome, failure)
-            return with_fetches(attempt, link.account(self._cancel), log) if link else attempt
+            if link:
+                attempt = with_fetches(attempt, link.account(self._cancel, timed_out=outcome.ending == "timeout"), log)
+            return attempt

@@ -10,7 +10,7 @@ from typing import IO, Any
 from keyrun.egress.addresses import PROXY, below, normalized
 from keyrun.egress.checksums import from_hashes
 from keyrun.egress.lockfiles.cargo import package_in
-from keyrun.egress.messages import Missing, NotFound, Reply, Request, Unavailable, json_page, page
+from keyrun.egress.messages import BadSetting, Missing, NotFound, Reply, Request, Unavailable, json_page, page
 from keyrun.egress.once import Once
 from keyrun.egress.routes.context import Context, no_upstream, reading
 from keyrun.egress.settings.cargo import CargoSettings
@@ -64,13 +64,13 @@ class Crates:
 
     def serve_usual(self, request: Request) -> Reply | None:
         usual = self._context.defaults().crates
-        return self.serve(path, request) if usual and (path := below(f"{usual}/", request.url)) else None
+        return self.serve(path, request) if usual and (path := below(usual, request.url)) else None
 
     def locked_registries(self) -> dict[str, str]:
         """This machine's names for the registries whose addresses the task's lockfiles already hold."""
         try:
             named = self._settings.named
-        except Unavailable:  # which is reported if the task wants a crate
+        except BadSetting:  # which is reported if the task wants a crate
             return {}
         packages = self._context.pins.packages("crates") if named else {}
         return {name: own.url for name, own in named.items() if any(key.startswith(own.url) for key in packages)}

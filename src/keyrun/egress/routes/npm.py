@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
-from keyrun.egress.addresses import PROXY, below, normalized
+from keyrun.egress.addresses import PROXY, below, normalized, origin_of
 from keyrun.egress.checksums import from_hashes, from_integrity
 from keyrun.egress.lockfiles.npm import BASE_NAME, NAME, SCOPE
 from keyrun.egress.messages import NotFound, Reply, Request, json_page
@@ -54,7 +54,7 @@ class Npm:
 
     def serve_usual(self, request: Request) -> Reply | None:
         usual = self._context.defaults().npm
-        if usual and (path := below(self._settings.registry(usual).url, request.url)):
+        if usual and (path := below(usual, request.url)):
             return self.serve(path, request)
         # pnpm's and Bun's lockfiles have no addresses: the repository's .npmrc may name any registry.
         match = re.search(rf"/{_TARBALL}$", unquote(request.url))
@@ -77,7 +77,7 @@ class Npm:
 
         def get(url: str) -> IO[bytes]:
             own = registry()
-            return self._context.upstream.file(url, lambda url: self._settings.authorization(url) or own.authorize(url))
+            return self._context.upstream.file(url, lambda url: self.authorization(url) or own.authorize(url))
 
         def fetch() -> IO[bytes]:
             if (name, version) not in self._tarballs and re.fullmatch(_TARBALL, _path(name, version)):
@@ -91,7 +91,7 @@ class Npm:
         return Download(f"{name}@{version}", pins, fetch, lambda: find().checksum)
 
     def authorization(self, url: str) -> str | None:
-        return self._settings.authorization(url)
+        return self._settings.authorization(url) if origin_of(url).keeps_secrets else None
 
     @cached_property
     def _settings(self) -> NpmSettings:
@@ -105,7 +105,7 @@ class Npm:
         return self._settings.registry(usual)
 
     def _is_usual(self, registry: Registry) -> bool:
-        return registry.url.rstrip("/") == self._context.defaults().npm.rstrip("/")
+        return registry.url == self._context.defaults().npm
 
     def _holding(self, url: str) -> Registry | None:
         """A token for publishing to the usual registry does not take its packages away from a mirror."""

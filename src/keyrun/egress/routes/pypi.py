@@ -47,15 +47,16 @@ class Pypi:
 
     def serve_configured(self, request: Request) -> Reply | None:
         for index in self._configured:
-            if (path := below(index.url, request.url)) and (served := self._page(path, request, index)):
-                return served
+            # At the usual address, the task is to find what all of this machine's indexes have.
+            if (path := below(index.url, request.url)) and index.url != self._context.defaults().pypi:
+                return self._page(path, request, index)
         return None
 
     def serve_usual(self, request: Request) -> Reply | None:
         defaults = self._context.defaults()
-        if defaults.pypi and (path := below(self._usual().url, request.url)):
+        if defaults.pypi and (path := below(defaults.pypi, request.url)):
             return self._page(path, request)
-        path = below(urljoin(self._usual().url, "../pypi/"), request.url) if defaults.pypi else None
+        path = below(urljoin(defaults.pypi, "../pypi/"), request.url) if defaults.pypi else None
         if match := re.fullmatch(rf"{_NAME}/([^/]+)/json", path or ""):
             return self._release(canonicalize_name(match[1]), match[2], request)
         if self._is_usual_file(request.url):
@@ -105,7 +106,7 @@ class Pypi:
 
     def _is_usual_file(self, url: str) -> bool:
         files = self._context.defaults().pypi_files
-        return bool(files) and url.startswith(f"{files}/")
+        return bool(files) and url.startswith(files)
 
     def _page(self, path: str, request: Request, only: Registry | None = None) -> Reply | None:
         if not (match := re.fullmatch(rf"{_NAME}/?", path)):

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from keyrun.egress.messages import Unavailable
+from keyrun.egress.messages import BadSetting
 from keyrun.egress.settings.common import Registry, home, read_toml, registry
 
 
@@ -39,7 +39,7 @@ class CargoSettings:
             return None
         url = self._sources.get(chain[-1], {}).get("registry") or self._indexes.get(chain[-1], "")
         if not url.startswith("sparse+"):
-            raise Unavailable(f'cargo\'s source "{chain[-1]}" on this machine is not a sparse registry')
+            raise BadSetting(f'cargo\'s source "{chain[-1]}" on this machine is not a sparse registry')
         return next((named for name, named in self.named.items() if self._indexes[name] == url), None) or self._sparse(
             chain[-1], url
         )

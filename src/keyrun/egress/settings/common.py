@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from keyrun.egress.addresses import normalized, origin_of
-from keyrun.egress.messages import Unavailable
+from keyrun.egress.messages import BadSetting
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def registry(url: str, setting: str, authorization: str | None = None) -> Regist
     try:
         address, parts = normalized(url.strip()).rstrip("/") + "/", urlsplit(url.strip())
     except ValueError as error:
-        raise Unavailable(f"the proxy cannot use this machine's {setting}: {error}") from None
+        raise BadSetting(f"the proxy cannot use this machine's {setting}: {error}") from None
     if not authorization and (parts.username or parts.password):
         authorization = basic(unquote(parts.username or ""), unquote(parts.password or ""))
     return Registry(address, authorization or from_netrc(address))
@@ -71,9 +71,9 @@ def read_text(path: str) -> str:
     except (FileNotFoundError, NotADirectoryError):
         return ""
     except OSError as error:
-        raise Unavailable(f"{path} cannot be read: {error.strerror}") from None
+        raise BadSetting(f"{path} cannot be read: {error.strerror}") from None
     except ValueError:
-        raise Unavailable(f"{path} cannot be read: it is not UTF-8") from None
+        raise BadSetting(f"{path} cannot be read: it is not UTF-8") from None
 
 
 def read_toml(path: str) -> dict[str, Any]:
@@ -84,6 +84,6 @@ def read_toml(path: str) -> dict[str, Any]:
         raise unreadable(path, int(line[1]) if line else None) from None
 
 
-def unreadable(path: str, line: int | None) -> Unavailable:
+def unreadable(path: str, line: int | None) -> BadSetting:
     """A parser's own message would quote the file, and so perhaps a password."""
-    return Unavailable(f"{path}{f':{line}' if line else ''} cannot be read: its syntax is wrong")
+    return BadSetting(f"{path}{f':{line}' if line else ''} cannot be read: its syntax is wrong")

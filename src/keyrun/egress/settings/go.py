@@ -25,7 +25,8 @@ def proxies(setting: str) -> list[GoProxy]:
     for url, separator in re.findall(r"\s*([^,|\s]+)\s*([,|]?)", setting):
         if url in ("direct", "off"):
             break
-        found.append(GoProxy(registry(url if ":/" in url else f"https://{url}", "GOPROXY"), separator == "|"))
+        if not url.startswith("file:"):
+            found.append(GoProxy(registry(url if ":/" in url else f"https://{url}", "GOPROXY"), separator == "|"))
     return found
 
 

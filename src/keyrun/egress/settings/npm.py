@@ -6,7 +6,7 @@ import shutil
 from base64 import b64decode
 from contextlib import suppress
 
-from keyrun.egress.messages import Unavailable
+from keyrun.egress.messages import BadSetting
 from keyrun.egress.settings.common import Registry, basic, config_home, home, read_text, registry
 
 _CREDENTIALS = (":_authToken", ":_auth", ":_password")
@@ -41,7 +41,7 @@ class NpmSettings:
         self.configured = list(self._by_scope.values())
         """With those that only have a token here: the repository's own .npmrc then names them."""
         for address in sorted(with_tokens):
-            with suppress(Unavailable):
+            with suppress(BadSetting):
                 self.configured.append(self.registry(f"https:{address}"))
 
     def for_package(self, name: str) -> Registry | None:

@@ -5,7 +5,7 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
-from keyrun.egress.messages import Unavailable
+from keyrun.egress.messages import BadSetting
 from keyrun.egress.settings.cargo import cargo_file
 from keyrun.egress.settings.npm import npm_options
 from keyrun.egress.settings.python import pip_options
@@ -24,7 +24,7 @@ def upstream_context() -> ssl.SSLContext:
     system = ssl.get_default_verify_paths()
     paths = {os.environ.get(variable) for variable in _VARIABLES}
     for setting in _SETTINGS:
-        with suppress(Unavailable):  # it is reported when that client's registry is needed
+        with suppress(BadSetting):  # it is reported when that client's registry is needed
             paths.add(setting())
     for path in paths - {system.cafile}:
         with suppress(OSError):
