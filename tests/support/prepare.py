@@ -24,6 +24,8 @@ WHEELS = CACHE / "wheels"
 
 TOOLCHAINS = ("git", "postgresql@18", "go@1.26", "rust@1.96", "nodejs@24", "python@3.13 uv")
 """Requests as the lock names them: the toolchains of one task, sorted, with spaces between."""
+TOOLCHAINS += ("python@3.13", "buildah python@3.13", "skopeo", "bazel@9.0.0||9.0||9")
+TOOLCHAINS += ("gcc go@1.26",)
 HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs"}
 
 
