@@ -14,7 +14,7 @@ from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.observer import Observer
 from keyrun.store.folders import Owner, make_state_folder, remove_tree
 from keyrun.store.sealed import SealedFolders
-from keyrun.toolchains import builtin, host, oci, roots
+from keyrun.toolchains import builtin, bytecode, host, oci, roots
 from keyrun.toolchains.conda import Conda
 from keyrun.toolchains.defaults import default_env
 
@@ -95,7 +95,11 @@ class Installer:
         return Installed(f"{folder}/root", toolchain, mounts, env | {"PATH": ":".join(search)}, tuple(names))
 
     def _prefix_builder(self, label: str, packages: tuple[Package, ...], platform: str) -> Callable[[str], None]:
-        return lambda folder: self._conda.install(label, packages, platform, folder, contract.TOOLCHAIN)
+        def build(folder: str) -> None:
+            self._conda.install(label, packages, platform, folder, contract.TOOLCHAIN)
+            bytecode.redate(folder)
+
+        return build
 
     def _build_root(self, environment: Environment, folder: str) -> None:
         root, fetched = f"{folder}/root", f"{folder}/fetched"
