@@ -1,0 +1,111 @@
+"""npm, pnpm, Yarn and Bun packages and workspaces: a task for each package and script."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+
+from keyrun.define.analysis import js_jobs, js_tests, js_versions
+from keyrun.define.analysis.inputs import upwards
+from keyrun.define.analysis.js_builds import build_script
+from keyrun.define.analysis.js_scripts import preparation, script
+from keyrun.define.analysis.js_sources import test_part
+from keyrun.define.analysis.js_workspace import (
+    MANIFEST,
+    PNPM_SETTINGS,
+    is_left_out,
+    package,
+    packages,
+    relative,
+    workspace,
+)
+from keyrun.define.analysis.view import View, query
+from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains, task_name
+from keyrun.model.files import join
+
+_TEST_SCRIPT = re.compile(r"test(?:[:-].*)?")
+_VARIANT = re.compile(r"watch|cov|debug|update|snap|dev|ui|ci$|run$|all$")
+
+
+def discover(view: View, scope: Scope) -> Iterator[Call | Note]:
+    roots: list[str] = []
+    for folder in dict.fromkeys(map(posixpath.dirname, scope.find(view, MANIFEST, PNPM_SETTINGS))):
+        if any(folder in workspace(view, root).members for root in roots):
+            continue
+        outer = next((above for above in upwards(folder)[1:] if above in roots), None)
+        inner = relative(folder, outer or "")
+        if js_jobs.is_sample(inner) or test_part(inner) or any(name[:1] == "." for name in inner.split("/")):
+            continue
+        if outer is not None and is_left_out(view, outer, folder):
+            continue
+        if outer is None or workspace(view, folder).lockfile:
+            roots.append(folder)
+            yield from _workspace(view, scope, folder)
+        elif view.is_file(join(folder, MANIFEST)) and js_jobs.test_script(view, folder):
+            message = (
+                "this package has tests, but no lockfile and no place in a workspace, so it is taken for a fixture."
+            )
+            yield Note(join(folder, MANIFEST), f"{message} {_to_run('js_test', 'test', folder, 'test')}")
+
+
+@query
+def _workspace(view: View, scope: Scope, root: str) -> tuple[Call | Note, ...]:
+    jobs = js_jobs.jobs(view, root)
+    toolchains = Toolchains("NODE", js_versions.toolchains(view, root))
+    found: list[Call | Note] = []
+    for verb, job, builds in jobs.planned:
+        own = job.folder if job.only is None else job.only
+        if scope.holds(join(own, MANIFEST)):
+            fields: dict[str, object] = {"name": task_name(verb, own)}
+            fields |= {"workdir": job.folder} if job.folder else {}
+            fields |= {"script": job.script} if job.script != job.kind else {}
+            fields |= {"only": job.only or "."} if job.only is not None else {}
+            if deps := [task_name("build", folder) for folder in builds if scope.holds(join(folder, MANIFEST))]:
+                fields["deps"] = deps
+            found.append(Call("js:v1", f"js_{job.kind}", fields | {"toolchains": toolchains}, join(own, MANIFEST)))
+    for job, lacking in jobs.unbuildable:
+        if scope.holds(path := join(job.folder, MANIFEST)):
+            message = f'"{job.script}" is left out: it needs "{lacking}" built, which has no build script of its own.'
+            advice = _to_run(f"js_{job.kind}", job.script, job.folder, job.script, ", deps = […]")
+            found.append(Note(path, f"{message} {advice}"))
+    members = workspace(view, root).members
+    is_built = any(each.verb == "build" and each.job.folder == root for each in jobs.planned)
+    if members and not is_built and (name := build_script(view, root)):
+        message = f'"{name}" is left out, as it builds the whole workspace and no test needs that.'
+        found.append(Note(join(root, MANIFEST), f"{message} {_to_run('js_build', 'build', root, name)}"))
+    for folder in packages(view, workspace(view, root)):
+        found += _left_out(view, folder) if scope.holds(join(folder, MANIFEST)) else ()
+    return tuple(found)
+
+
+@query
+def _left_out(view: View, folder: str) -> tuple[Note, ...]:
+    path, chosen = join(folder, MANIFEST), js_jobs.test_script(view, folder)
+    covered = script(view, folder, chosen).names if chosen else frozenset()
+    runs = {name: script(view, folder, name) for name in package(view, folder).scripts if _TEST_SCRIPT.fullmatch(name)}
+    runs = {name: run for name, run in runs.items() if run.is_a_check and not run.only_fans_out and name not in covered}
+    browser = [name for name in runs if js_tests.needs_browser(view, folder, name) and not _VARIANT.search(name)]
+    called = {other for name, run in runs.items() for other in run.names - {name} if name not in browser}
+    others = [name for name, run in runs.items() if name not in (*browser, *called) and not _VARIANT.search(name)]
+    others = [
+        name for name in others if runs[name].commands != (script(view, folder, chosen).commands if chosen else ())
+    ]
+    notes = []
+    if browser:
+        instead = f' Only "{chosen}" runs.' if chosen else ""
+        advice = _to_run("js_test", "browser", folder, browser[-1], ", root = oci_root(…)")
+        notes.append(f"TESTS ARE LEFT OUT: {_listed(browser)} would need a browser.{instead} {advice}")
+    if others:
+        notes.append(f"no task runs {_listed(others)}. {_to_run('js_test', others[0], folder, others[0])}")
+    if unknown := [name for name in preparation(view, folder).unknown if name.endswith("install")]:
+        advice = "If tasks need what it writes, make it a js_build() with outputs, and add that with extra_deps."
+        notes.append(f"installing does not run {_listed(unknown)}. {advice}")
+    return tuple(Note(path, note) for note in notes)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+def _to_run(rule: str, verb: str, folder: str, name: str, more: str = "") -> str:
+    place = f', workdir = "{folder}"' if folder else ""
+    return f'To run it, write {rule}(name = "{task_name(verb, folder)}"{place}, script = "{name}"{more}).'
