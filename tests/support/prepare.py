@@ -25,8 +25,8 @@ WHEELS = CACHE / "wheels"
 TOOLCHAINS = ("git", "postgresql@18", "go@1.26", "rust@1.96", "nodejs@24", "python@3.13 uv")
 """Requests as the lock names them: the toolchains of one task, sorted, with spaces between."""
 TOOLCHAINS += ("python@3.13", "buildah python@3.13", "skopeo", "bazel@9.0.0||9.0||9")
-TOOLCHAINS += ("gcc go@1.26",)
-HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs"}
+TOOLCHAINS += ("gcc go@1.26", "gcc python@3.13 uv")
+HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs", "uv": "uv"}
 
 
 def install_toolchains():
@@ -47,6 +47,7 @@ def install_toolchains():
 def download_wheels():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     wanted = project["project"]["dependencies"] + project["build-system"]["requires"]
+    wanted += ["editables", "poetry-core", "pytest", "setuptools", "setuptools-scm"]  # for generated Python projects
     stamp = WHEELS / hashlib.sha256(repr((wanted, sys.version)).encode()).hexdigest()
     if not stamp.exists():
         # For any patch release: an ordinary user may have to use the system's older Python.

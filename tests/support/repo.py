@@ -130,6 +130,14 @@ class Repo:
         (task,) = self.plan(*args)["tasks"]
         return task["key"]
 
+    def fingerprints(self, *args):
+        return self.plan(*args).each("fingerprint")
+
+    def moved_by(self, files):
+        """The tasks whose fingerprints change when these files are written."""
+        before = self.fingerprints()
+        return {name for name, now in self.write(files).fingerprints().items() if now != before.get(name)}
+
     def error(self, *args, status=2):
         return self.json(*args, status=status)["error"]
 

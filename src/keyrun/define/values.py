@@ -9,6 +9,7 @@ from typing import Any
 from keyrun.define.limits import MAX_ARGUMENT_SIZE, MAX_FILE_SIZE
 from keyrun.model import contract
 from keyrun.model.errors import DefinitionError, Location, did_you_mean
+from keyrun.model.files import parents
 from keyrun.model.task import Patterns
 from keyrun.model.units import format_size
 from keyrun.plan.inputs import alternatives, is_glob
@@ -75,6 +76,9 @@ def patterns(written: Iterable[str | dict[str, Any]]) -> Patterns:
             globs.append(_glob(item))
         else:
             paths.append(repository_path(item))
+    made = {path for path, _ in generated}
+    if inner := next((path for path in made if not made.isdisjoint(parents(path))), None):
+        raise Invalid(f'text_file() cannot make "{inner}" inside another file', "Give each file its own path.")
     return Patterns(tuple(paths), tuple(globs), tuple(excludes), tuple(generated), (), tuple(handles))
 
 

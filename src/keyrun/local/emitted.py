@@ -75,7 +75,7 @@ class Emitted:
     def _check(self, task: Task, emitter: Task, visible: Mapping[str, Task], depth: int) -> None:
         own, limit = task.recipe, emitter.recipe
         problem = None
-        if _LEVELS.index(own.level) > _LEVELS.index(limit.level) and task.name not in self._project.definitions.tasks:
+        if _LEVELS.index(own.level) > _LEVELS.index(limit.level):
             problem = f"is {own.level}, and its emitter only {limit.level}"
         elif limit.level != "open" and (hosts := sorted(set(own.hosts) - set(limit.hosts))):
             problem = f"lists the host {hosts[0]}, which its emitter does not"

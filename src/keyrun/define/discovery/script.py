@@ -40,9 +40,8 @@ def script(view: View, only: tuple[str, ...], excludes: tuple[str, ...]) -> Scri
         if (ecosystem in only or not only) and scope.find(view, *markers):
             for found in importlib.import_module(f"keyrun.define.discovery.{ecosystem}").discover(view, scope):
                 if isinstance(found, Call) and not _can_be_written(found):
-                    found = Note(
-                        found.source, "this path cannot be part of a task's name. Rename it to have it tested."
-                    )
+                    problem = f"{found.fields['name']!a} cannot name a task. Rename its folder to have it run."
+                    found = Note(found.source, problem)
                 if isinstance(found, Note):
                     notes.append(f"{found.source}: {found.message}".encode(errors="backslashreplace").decode())
                 else:
