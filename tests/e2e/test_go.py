@@ -80,12 +80,20 @@ def test_files_that_tests_name_or_walk_are_inputs(go):
             "named/n_test.go": with_test("named", 'os.ReadFile(filepath.Join("..", "specs", "a.json"))'),
             "walks/w_test.go": with_test("walks", 'filepath.WalkDir("..", visit)'),
             "splits/s_test.go": with_test("splits", 'strings.Split(s, "..")'),
+            "rooted/r_test.go": with_test(
+                "rooted", 'os.Open(filepath.Join(aid.Root(), "top.txt"))', "example.test/m/aid"
+            ),
+            "aid/aid.go": package(
+                "aid", body="func Root() string { _, f, _, _ := runtime.Caller(0); filepath.Dir(f) }"
+            ),
+            "top.txt": "",
             "specs/a.json": "",
             "specs/b.json": "",
             "README.md": "",
         }
     )
     assert go.moved_by({"specs/a.json": "1"}) == {"test:.", "test:named", "test:walks"}
+    assert go.moved_by({"top.txt": "1"}) == {"test:.", "test:rooted", "test:walks"}
     assert go.moved_by({"README.md": "1"}) == {"test:.", "test:walks"}
     assert go.moved_by({"named/more.go": package("named")}) == {"test:named", "test:walks"}
 

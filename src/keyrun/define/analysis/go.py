@@ -6,10 +6,10 @@ from typing import NamedTuple
 from keyrun.define.analysis import go_modules, mentions
 from keyrun.define.analysis.go_modules import BuildList, build_list, module_of
 from keyrun.define.analysis.go_sources import is_source, sources
-from keyrun.define.analysis.inputs import FileSet, file_set, found_upwards, upwards, without
+from keyrun.define.analysis.inputs import FileSet, file_set, found_upwards, present, upwards, without
 from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.errors import DefinitionError
-from keyrun.model.files import FOLDER, join
+from keyrun.model.files import FOLDER, SUBMODULE, join
 
 
 class Setup(NamedTuple):
@@ -45,13 +45,13 @@ def manifests(view: View, module: str) -> FileSet:
 
 
 @query
-def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bool) -> Packages:
-    """`patterns` are as the go command takes them in `workdir`."""
+def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bool, has_deps: bool) -> Packages:
+    """`patterns` are as the go command takes them in `workdir`. A dependency may write code that imports anything."""
     module = _module(view, workdir, workspace_too=True)
     modules = build_list(view, module)
     named = [folder for pattern in patterns for folder in _matching(view, modules, workdir, pattern)]
     used = [(folder, with_tests) for folder in named]
-    seen, external = set(named), False
+    seen, external = set(named), has_deps
     for folder, tests_too in used:
         imported, imports_external = _imported(view, module, folder, tests_too)
         external |= imports_external
@@ -60,7 +60,10 @@ def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bo
     paths = {path for folder, tests_too in used for path in _files(view, folder, tests_too)}
     may_be_empty = any(sources(view, folder, with_tests).may_be_empty for folder in named)
 
-    if any(sources(view, *package).uses_go for package in used):
+    if climbers := [package for package in used if sources(view, *package).climbs]:
+        for folder, tests_too in {*used[: len(named)], *climbers}:
+            paths.update(mentions.mentioned(view, sources(view, folder, tests_too).literals, upwards(folder)))
+    if any(sources(view, *package).uses_go or view.mode(package[0]) == SUBMODULE for package in used):
         paths.update(modules.local.values())
     sees_manifest = not paths.isdisjoint(upwards(join(module, "go.mod")))
     in_module = not modules.is_workspace and all(module_of(view, folder) == module for folder in seen)
@@ -139,8 +142,8 @@ def _local(view: View, modules: BuildList, name: str) -> str | None:
     while prefix:
         if (root := modules.local.get(prefix)) is not None:
             folder = view.followed(resolve(root, f".{name[len(prefix) :]}") or "")
-            if view.mode(folder) and module_of(view, folder) == root:
-                return folder
+            if (found := present(view, folder)) is not None and module_of(view, folder) == root:
+                return found
         prefix = prefix.rpartition("/")[0]
     return None
 

@@ -14,6 +14,7 @@ _CONSTRAINT = re.compile(r"^//(?:go:build| ?\+build) ", re.MULTILINE)
 _USES_GO = re.compile(r'Command(?:Context)?\((?:[\w.()]+, *)?"go"|"golang\.org/x/tools/go/packages"|"go/build"')
 _USES_FOLDERS = re.compile(r"\.(?:Abs|Chdir|Dir|DirFS|Glob|ParseDir|ReadDir|Walk|WalkDir)\(|\.Dir\b *=")
 _FINDS_ITSELF = re.compile(r"(?s)(?:os\.Getwd|runtime\.Caller)\(.*\.(?:Glob|ReadDir|Walk|WalkDir)\(")
+_CLIMBS = re.compile(r'(?s)(?:os\.Getwd|runtime\.Caller)\(.{0,600}?(?:path\.Dir\(|"\.\.|"go\.mod")')
 _PLATFORMS = re.compile(
     r"_(?:aix|android|darwin|dragonfly|freebsd|illumos|ios|js|linux|netbsd|openbsd|plan9|solaris|wasip1|windows|zos"
     r"|386|amd64|arm|arm64|loong64|mips\w*|ppc64\w*|riscv64|s390x|wasm)(?:_test)?\.go$"
@@ -24,9 +25,11 @@ class _File(NamedTuple):
     package: str
     imports: frozenset[str]
     literals: frozenset[str]
+    walked: frozenset[str]
     programs: frozenset[str]
     constrained: bool
     uses_go: bool
+    climbs: bool
 
 
 class Sources(NamedTuple):
@@ -39,6 +42,8 @@ class Sources(NamedTuple):
     programs: frozenset[str]
     uses_go: bool
     """It runs the go command, which may look at any package."""
+    climbs: bool
+    """It works out a folder above its own, such as the module's root."""
     may_be_empty: bool
     """Build constraints may exclude every file."""
     is_command: bool
@@ -58,12 +63,12 @@ def scan(text: str) -> tuple[object, ...]:
     )
     literals = mentions.path_literals(text) - imports | set(_SEARCHED.findall(text))
     literals |= {mentions.fixed_part(pattern) or mentions.EVERYTHING for pattern in embedded}
-    if not _USES_FOLDERS.search(text):  # a lone "." or ".." is far more often compared with than opened
-        literals = frozenset(filter(mentions.names_something, literals))
-    elif _FINDS_ITSELF.search(text):
-        literals |= {"."}
-    constrained, uses_go = bool(_CONSTRAINT.search(text)), bool(_USES_GO.search(text))
-    return package, frozenset(imports), literals, mentions.programs(text), constrained, uses_go
+    named = frozenset(filter(mentions.names_something, literals))
+    walked: frozenset[str] = frozenset()
+    if _USES_FOLDERS.search(text):  # a lone "." or ".." is far more often compared with than opened
+        walked = literals - named | ({"."} if _FINDS_ITSELF.search(text) else set())
+    signs = (bool(pattern.search(text)) for pattern in (_CONSTRAINT, _USES_GO, _CLIMBS))
+    return package, frozenset(imports), named, walked, mentions.programs(text), *signs
 
 
 @query
@@ -74,19 +79,16 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
         if is_source(path) and (with_tests or not path.endswith("_test.go"))
     }
     portable = [file for path, file in files.items() if not file.constrained and not _PLATFORMS.search(path)]
+    tests = (file for path, file in files.items() if path.endswith("_test.go"))
     # Other code is given the folders that it walks.
-    literals = (
-        literal
-        for path, file in files.items()
-        for literal in file.literals
-        if path.endswith("_test.go") or mentions.names_something(literal)
-    )
+    literals = frozenset().union(*(file.literals for file in files.values()), *(file.walked for file in tests))
     return Sources(
         imports=frozenset().union(*(file.imports for file in files.values())),
         always_imported=frozenset().union(*(file.imports for file in portable)),
-        literals=frozenset(literals),
+        literals=literals,
         programs=frozenset().union(*(file.programs for file in files.values())),
         uses_go=any(file.uses_go for file in files.values()),
+        climbs=any(file.climbs for file in files.values()),
         may_be_empty=not portable,
         is_command=any(file.package == "main" for file in portable),
     )

@@ -2,6 +2,9 @@
 
 OUT = ".keyrun/out"
 
+# Compilers at once, for a shell. With one for each processor, a large machine would exceed the task's memory.
+JOBS = "$(($(nproc) < 8 ? $(nproc) : 8))"
+
 _PLACE = ("toolchains", "root", "platform")
 
 def quote(word: str) -> str:

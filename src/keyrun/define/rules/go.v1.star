@@ -1,4 +1,4 @@
-load("@keyrun//common", "OUT", "handle", "join", "label", "lines", "place", "rule_task", "with_toolchains", "words")
+load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "place", "rule_task", "with_toolchains", "words")
 
 # No checkout is there to stamp, and a sealed task has nothing to download from.
 _ENV = {"GOFLAGS": "-buildvcs=false", "GOPROXY": "off"}
@@ -25,14 +25,14 @@ def go_warm_cache(name: str, **fields) -> Task:
     return rule_task(
         name,
         fields,
-        run = "go test -count=1 ./_keyrun || echo 'The tasks that need these packages will compile them.'",
+        run = "go test -count=1 -p %s ./_keyrun || echo 'Tasks will compile what they need.'" % JOBS,
         inputs = [handle(inspect("go.outside_imports", module))],
         caches = ["go-build"],
         **_with_downloads(setup, setup["has_downloads"], fields)
     )
 
 def _go_task(name, command, packages, with_tests, fields, **own):
-    found = inspect("go.packages", fields.get("workdir", "."), packages, with_tests)
+    found = inspect("go.packages", fields.get("workdir", "."), packages, with_tests, "deps" in fields)
     setup = inspect("go.setup", found["module"])
     fields = with_toolchains(fields, setup["toolchains"])
     run = ["go"] + command + packages

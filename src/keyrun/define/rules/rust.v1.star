@@ -1,4 +1,4 @@
-load("@keyrun//common", "OUT", "handle", "join", "label", "lines", "place", "quote", "rule_task", "with_toolchains", "words")
+load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "place", "quote", "rule_task", "with_toolchains", "words")
 
 # Debug information would double what is compiled, linked and stored, and a panic names its line without it.
 _ENV = {"CARGO_INCREMENTAL": "0", "CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_PROFILE_TEST_DEBUG": "0"}
@@ -56,12 +56,13 @@ def _common(setup, fields):
     own = {
         "workdir": setup["root"] or ".",
         "env": _ENV | {"CARGO_NET_OFFLINE": "true", "CARGO_TARGET_DIR": "/workspace/" + join(setup["root"], "target")},
-        "run": "",
+        "run": 'export CARGO_BUILD_JOBS="${CARGO_BUILD_JOBS:-%s}"' % JOBS,
+        "memory": "8GiB",
         "deps": [],
     }
     if setup["has_downloads"]:
         own["deps"] = [_download(setup, fields)]
-        own["run"] = "install -D %s ~/.cargo/config.toml" % quote("/workspace/%s/download/config.toml" % _folder(setup))
+        own["run"] += "\ninstall -D %s ~/.cargo/config.toml" % quote("/workspace/%s/download/config.toml" % _folder(setup))
     return own
 
 def _prepared(setup, found, profile, fields):
