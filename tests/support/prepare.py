@@ -15,6 +15,7 @@ from keyrun.toolchains import builtin, lock
 from keyrun.toolchains.conda import Conda
 from keyrun.toolchains.host import host_platform
 from keyrun.toolchains.install import Installer
+from tests.support import js
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = CHECKOUT / ".cache"
@@ -27,6 +28,8 @@ TOOLCHAINS = ("git", "postgresql@18", "go@1.26", "rust@1.96", "nodejs@24", "pyth
 TOOLCHAINS += ("python@3.13", "buildah python@3.13", "skopeo", "bazel@9.0.0||9.0||9")
 TOOLCHAINS += ("gcc go@1.26", "gcc python@3.13 uv")
 HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs", "uv": "uv"}
+TOOLCHAINS += ("bun@1 nodejs@24",)
+HELPERS |= {"nodejs@24": "node", "bun": "bun"}
 
 
 def install_toolchains():
@@ -61,3 +64,4 @@ if __name__ == "__main__":
     CACHE.mkdir(exist_ok=True)
     install_toolchains()
     download_wheels()
+    js.download(json.loads(PROGRAMS.read_text())["node"])
