@@ -16,6 +16,7 @@ _DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(.+?)\s*", re.IGNOR
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
 _FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|'[^']*'|\S)*))?(?:\s+|$)""")
 _HEREDOC = re.compile(r"\d*<<(-?)([^<]+)")
+_SPACED_HEREDOC = re.compile(r"""(<<-?)\s+(["']?)(\w+)\2""")
 _PIECE = re.compile(r"""\\(.)|'([^']*)'|"((?:\\.|[^"\\])*)"|\$(\w+)|\$\{((?:[^{}]|\{[^{}]*\})*)\}""")
 _BRACED = re.compile(r"(\w+)(?:(:?)([-+?])(.*))?")
 
@@ -108,6 +109,10 @@ def _instructions(lines: list[str], escape: str, path: str) -> Iterator[tuple[in
             flags.append((match[1], match[2] or ""))
             text = text[match.end() :]
         if keyword.upper() in ("ADD", "COPY", "ONBUILD", "RUN"):
+            # `<< END` may as well be arithmetic, so it counts only if such a line follows.
+            for spaced in _SPACED_HEREDOC.finditer(text):
+                if spaced[3] in (later.lstrip("\t") for later in lines[last:]):
+                    text = text.replace(spaced[0], spaced[1] + spaced[3])
             for opening in filter(None, map(_HEREDOC.fullmatch, _WORD.findall(text))):
                 end, body = expand(opening[2], {}), []
                 for last, line in numbered:  # noqa: B007
