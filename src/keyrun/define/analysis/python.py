@@ -11,7 +11,7 @@ from keyrun.define.analysis.formats import Table
 from keyrun.define.analysis.inputs import FileSet, file_set, found_upwards, upwards
 from keyrun.define.analysis.python_choice import for_tests
 from keyrun.define.analysis.python_graph import Request, graph
-from keyrun.define.analysis.python_layout import import_roots, inner_projects, inner_samples, projects, workspace_root
+from keyrun.define.analysis.python_layout import import_roots, inner_projects, projects, workspace_root
 from keyrun.define.analysis.python_locks import lock_of
 from keyrun.define.analysis.python_manifests import project
 from keyrun.define.analysis.python_suites import CONFIGURATIONS, TEST_FILES, unittest_start
@@ -86,7 +86,7 @@ def runner(view: View, folder: str) -> Runner:
             return Runner("django", ())
         if (start := unittest_start(view, folder, found.files)) is not None:
             return Runner("unittest", ("discover", "-s", _from(folder, start)))
-    others = inner_projects(view, folder) + inner_samples(view, folder)
+    others = python_files.left_to_others(view, folder)
     ignored = [other for other in others if any(is_within(other, path) for path in found.paths)]
     paths = [_from(folder, path) for path in found.paths] if inner_projects(view, folder) else []
     options = [f"--ignore={_from(folder, other)}" for other in ignored]

@@ -20,8 +20,8 @@ _MAIN_NAMES = ("", "base", "common", "main")
 _TOOLS = re.compile(
     r"(?:flake8|mkdocs|mkdocstrings|myst|pre-commit|pylint|sphinx|sphinxcontrib|tox|types)(?:-.*)?|.*-(?:stubs|themes?)"
     r"|autoflake|autopep8|bandit|basedpyright|black|bump2?version|codespell|commitizen|deptry|furo|hatch|ipdb|ipykernel"
-    r"|ipython|isort|jupyter(?:lab)?|mypy|nox|pdoc3?|pip-tools|prek|pycodestyle|pydocstyle|pyflakes|pyrefly|pyright"
-    r"|pyupgrade|ruff|towncrier|twine|ty|yapf|zizmor"
+    r"|ipython|isort|jupyter(?:lab)?|mypy|nox|pdm|pdoc3?|pip-tools|poetry|prek|pycodestyle|pydocstyle"
+    r"|pyflakes|pyrefly|pyright|pyupgrade|ruff|towncrier|twine|ty|yapf|zizmor"
 )
 
 

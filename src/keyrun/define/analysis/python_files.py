@@ -9,7 +9,7 @@ from keyrun.define.analysis.inputs import found_upwards, upwards, without
 from keyrun.define.analysis.python_choice import requirements_files
 from keyrun.define.analysis.python_layout import DOCS, inner_projects, inner_samples, modules, providers
 from keyrun.define.analysis.python_sources import Uses, merged, uses
-from keyrun.define.analysis.python_suites import TEST_FOLDERS, Suite, settings, suite
+from keyrun.define.analysis.python_suites import TEST_FOLDERS, Suite, own_testpaths, settings, suite
 from keyrun.define.analysis.view import View, query
 from keyrun.model.files import is_within, join
 
@@ -19,13 +19,20 @@ LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "pylock.toml")
 class Reached(NamedTuple):
     paths: frozenset[str]
     siblings: frozenset[tuple[str, str]]
-    """Other projects that it imports from, each with the name that is imported."""
+    """Other projects that it may import from, each with the name that is imported."""
+    sure_siblings: frozenset[tuple[str, str]]
+    """Those of them that are always imported, by a name that none of its own files has."""
     programs: frozenset[str]
 
 
 @query
 def own_suite(view: View, folder: str) -> Suite:
-    return suite(view, folder, inner_projects(view, folder) + inner_samples(view, folder))
+    return suite(view, folder, left_to_others(view, folder))
+
+
+def left_to_others(view: View, folder: str) -> tuple[str, ...]:
+    """Folders inside the project whose tests it does not run. Examples that `testpaths` takes in are its own."""
+    return inner_projects(view, folder) + (() if own_testpaths(view, folder) else inner_samples(view, folder))
 
 
 @query
@@ -71,10 +78,18 @@ def reached(view: View, folder: str, with_tests: bool) -> Reached:
         imports = (name for name in now.imports - total.imports if name.partition(".")[0] in heads)
         pending = [*now.paths, *(path for name in imports for path in _module_files(view, roots, name))]
         total = merged([total, now])
-    # The documents are inputs here, and the programs that build them are not run.
     if total.reads_documents or (with_tests and settings(view, folder).runs_doctests):
         paths.update(path for path in documents if not path.rpartition("/")[2].startswith("."))
-    return Reached(frozenset(paths), frozenset(_siblings(view, folder, total.imports)), total.programs)
+    siblings = frozenset(_siblings(view, folder, total.imports))
+    sure = set(_siblings(view, folder, total.always_imported))
+    own = names_in(view, (path for path in paths if is_within(path, folder))) if sure else set()
+    return Reached(frozenset(paths), siblings, frozenset(pair for pair in sure if pair[1] not in own), total.programs)
+
+
+def names_in(view: View, paths: Iterable[str]) -> set[str]:
+    """All that could be imported from there, with the right search path."""
+    files = (file for path in paths for file in (view.files(path) or [path]) if file.endswith(".py"))
+    return {part for file in files for part in file.removesuffix(".py").split("/")}
 
 
 def _is_only_a_container(view: View, folder: str, path: str) -> bool:

@@ -53,13 +53,13 @@ def graph(view: View, request: Request) -> Graph:
         choice = choice._replace(extras=(*choice.extras, *_extras_under_test(view, folder)))
     else:
         choice = python_choice.by_hand(view, folder, *request.by_hand)
-    walk = _Walk(view, folder)
+    walk = _Walk(view, folder, choice.needs)
     walk.enter(folder, choice.extras, "")
     walk.follow(folder, choice.needs, "")
     unlisted = walk.follow(folder, python_choice.packages(request.packages, folder), "", keep=False)
     if request.by_hand is None:
         walk.follow(workspace_root(view, folder), _from_the_root(view, folder, lock is not None), "")
-        walk.follow(folder, list(_imported(view, folder, walk)), "")
+        walk.follow(folder, list(_imported(view, folder, walk, request.with_pytest)), "")
     if request.with_pytest and "pytest" not in walk.names() | {each.name for each in unlisted}:
         unlisted += [Need("pytest")]
     if isinstance(lock, python_uv.Lock):
@@ -82,11 +82,12 @@ def sources(view: View, folder: str) -> dict[str, tuple[str, Table]]:
 
 
 class _Walk:
-    def __init__(self, view: View, start: str) -> None:
+    def __init__(self, view: View, start: str, chosen: Needs) -> None:
         self.projects: dict[str, set[str]] = {}
         self.needs: list[Need] = []
         self._view = view
         self._start = start
+        self._chosen = chosen
         self._markers: dict[tuple[str, str], str] = {}
 
     def names(self) -> set[str]:
@@ -124,13 +125,15 @@ class _Walk:
         view, found = self._view, project(self._view, folder)
         if found.is_computed and isinstance(lock := lock_of(view, self._start), python_uv.Lock):
             self.follow(folder, list(python_uv.needs_of(lock, found.name, extras)), "")
-        listed = {
-            each.name for needs in (found.needs, *found.extras.values(), *found.groups.values()) for each in needs
-        }
+        lists = (self._chosen, found.needs, *found.extras.values(), *found.groups.values())
+        listed = {each.name for needs in lists for each in needs}
         workspace = members(view, workspace_root(view, folder))
-        for other, name in sorted(python_files.reached(view, folder, folder == self._start).siblings):
-            # Outside a workspace, a listed name may well mean a release and not the folder.
-            if other in workspace or listed.isdisjoint([canonical(name), project(view, other).name]):
+        reached = python_files.reached(view, folder, folder == self._start)
+        for other, module in sorted(reached.siblings):
+            # Outside a workspace, names such as `utils` recur, and a listed one means a release and not the folder.
+            name = project(view, other).name
+            is_meant = (other, module) in reached.sure_siblings or canonical(module) == name
+            if other in workspace or (is_meant and listed.isdisjoint([*distributions(module), name or None])):
                 self.enter(other, (), "")
 
 
@@ -166,9 +169,11 @@ def _extras_under_test(view: View, folder: str) -> list[str]:
     return [name for name in project(view, folder).extras if name in parts and not ASIDE.fullmatch(name)]
 
 
-def _imported(view: View, folder: str, walk: _Walk) -> Iterator[Need]:
+def _imported(view: View, folder: str, walk: _Walk, with_pytest: bool) -> Iterator[Need]:
     """Packages that the tests cannot do without, and that are listed somewhere but not where they were looked for."""
     found, lock, have = project(view, folder), lock_of(view, folder), walk.names()
+    if isinstance(lock, python_uv.Lock):  # so that importing one of them does not install anything again
+        have |= python_uv.always_brought(lock, [*walk.needs, Need("pytest")] if with_pytest else walk.needs)
     imports = set(python_files.imported_by_tests(view, folder))
     if len(members(view, workspace_root(view, folder))) > 1:
         imports.update(name for other in walk.projects for name in python_files.imported_by_modules(view, other))

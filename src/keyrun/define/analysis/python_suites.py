@@ -72,9 +72,7 @@ def settings(view: View, folder: str) -> Settings:
 def suite(view: View, folder: str, others: tuple[str, ...]) -> Suite:
     """`others` are folders inside it whose tests are not its own."""
     found = settings(view, folder)
-    starts = [folder]
-    if found.path and posixpath.dirname(found.path) == folder:
-        starts = [path for pattern in found.testpaths for path in expanded(view, pattern)] or starts
+    starts = own_testpaths(view, folder) or [folder]
     starts = [start for start in starts if not any(is_within(start, other) for other in others)]
     patterns = found.python_files if found.path else (*TEST_FILES, *UNITTEST_FILES)
     files: dict[str, bool] = {}
@@ -85,6 +83,13 @@ def suite(view: View, folder: str, others: tuple[str, ...]) -> Suite:
     needs_pytest = found.path is not None or any(files.values())
     unusual = not found.path and not all(_matches(path, TEST_FILES) for path in files)
     return Suite(tuple(sorted(files)), tuple(starts), needs_pytest, unusual)
+
+
+def own_testpaths(view: View, folder: str) -> list[str]:
+    """pytest heeds them only when it is started beside its settings."""
+    found = settings(view, folder)
+    is_here = found.path is not None and posixpath.dirname(found.path) == folder
+    return [path for pattern in found.testpaths for path in expanded(view, pattern)] if is_here else []
 
 
 def unittest_start(view: View, folder: str, files: tuple[str, ...]) -> str | None:

@@ -87,6 +87,19 @@ def installed_on(packages: list[Table], python: str) -> list[Table]:
     return found[1:]
 
 
+def always_brought(locked: Lock, wanted: Iterable[Need]) -> set[str]:
+    """Names of the packages that come with these under any Python."""
+    names: set[str] = set()
+    pending = [each.name for each in wanted if not each.marker and not each.is_constraint]
+    with formats.reading(locked.path):
+        while pending:
+            if (name := pending.pop()) not in names:
+                names.add(name)
+                if len(versions := locked.packages.get(name, [])) == 1:
+                    pending += [edge["name"] for edge in _edges(versions[0], ()) if "marker" not in edge]
+    return names
+
+
 def projects_behind(locked: Lock, wanted: Iterable[Need]) -> set[str]:
     """Folders of the projects that these packages lead back to, as pytest does to pluggy in pluggy's repository."""
     names, pending, found = set(), [each.name for each in wanted], set()

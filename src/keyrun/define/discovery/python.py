@@ -53,9 +53,7 @@ def _unlisted_imports(view: View, request: python_graph.Request) -> list[str]:
     if found.needs or any(project(view, other).name or project(view, other).is_computed for other in found.projects):
         return []
     imports = python_graph.outside_imports(view, python_files.imported_by_tests(view, folder))
-    paths = python_files.reached(view, folder, True).paths
-    files = {file for path in paths for file in (view.files(path) or [path]) if file.endswith(".py")}
-    here = {part for file in files for part in file.removesuffix(".py").split("/")}
+    here = python_files.names_in(view, python_files.reached(view, folder, True).paths)
     return sorted(imports - here - {"pytest", "_pytest"})
 
 
@@ -65,7 +63,7 @@ def _notes(view: View, request: python_graph.Request, source: str) -> Iterator[N
         if view.is_file(path := join(folder, name)):
             yield Note(path, "this file is not read, so versions come from the manifest and requirements files alone.")
     for sample in inner_samples(view, folder):
-        if python_files.own_suite(view, folder).paths == (folder,) and suite(view, sample, ()).files:
+        if sample in python_files.left_to_others(view, folder) and suite(view, sample, ()).files:
             write = f'python_test(name = "{task_name("test", sample)}", workdir = "{sample}")'
             yield Note(sample, f"this looks like an example, so its tests are left out. To run them, write {write}.")
     if hosts := python_versions.other_hosts(view, request):
