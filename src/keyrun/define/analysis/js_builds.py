@@ -27,6 +27,8 @@ def unbuilt(view: View, folder: str) -> tuple[str, ...]:
     found = set()
     for written in package(view, folder).entry_points:
         path = resolve(folder, mentions.fixed_part(written))
+        if written.endswith((".d.ts", ".d.mts", ".d.cts")) and not build_script(view, folder):
+            continue
         if path is None or path == folder or not is_within(path, folder):
             continue
         if not any(view.mode(path + suffix) for suffix in ("", ".js", ".json")):

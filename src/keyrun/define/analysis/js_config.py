@@ -41,6 +41,7 @@ class Config(NamedTuple):
     includes: tuple[str, ...]
     """Patterns of tests. An empty one stands for a value that is not spelled out."""
     excludes: tuple[str, ...]
+    uses_browser: bool
     lists_projects: bool
     """Whether it may have its tool load the configurations in other folders."""
 
@@ -74,6 +75,7 @@ def config(text: str, path: str) -> Config:
         tuple(aliases),
         tuple(glob for value in includes for glob in _listed(value)),
         tuple(glob for value in excludes for glob in _listed(value) if glob),
+        any(re.search(r"enabled\s*:\s*true", value) for value in _cut(text, "browser")[0]),
         bool(re.search(r"\.(?:workspace|projects)\.", path)) or any(map(_names_folders, projects)),
     )
 

@@ -19,8 +19,9 @@ MAX_INSTALLS = 4
 
 _UNIT_SCRIPTS = ("test:unit", "test-unit", "unit", "test:node", "test-node")
 _CHECKS = {
-    "lint": ("lint", "lint:js", "eslint"),
-    "typecheck": ("typecheck", "type-check", "check-types", "check:types", "types:check", "lint:types", "tsc"),
+    "lint": ("lint", "lint:check", "lint:js", "eslint"),
+    "typecheck": ("typecheck", "type-check", "check-types", "check:types", "types:check", "lint:types", "tsc", "type"),
+    "test-types": ("test:types", "test:type", "test:typescript"),
     "check": ("check",),
     "format-check": ("format:check", "format-check", "check-format", "prettier:check", "fmt:check"),
 }
@@ -49,8 +50,20 @@ def test_script(view: View, folder: str) -> str | None:
     for name in ("test", *_UNIT_SCRIPTS, "test:ci", "test:run"):
         run = script(view, folder, name)
         if run.is_a_check and not run.only_fans_out and not js_tests.needs_browser(view, folder, name):
-            return delegate(view, folder, name)
+            return delegate(view, folder, name, checks(view, folder).values())
     return None
+
+
+@query
+def checks(view: View, folder: str) -> Mapping[str, str]:
+    """Scripts by the verbs of their tasks."""
+    found = {}
+    for verb, names in _CHECKS.items():
+        runs = ((name, script(view, folder, name)) for name in names)
+        usable = (name for name, run in runs if run.is_a_check and not run.fans_out and not run.needs_browser)
+        if name := next(usable, None):
+            found[verb] = name
+    return found
 
 
 @query
@@ -110,17 +123,15 @@ def _candidates(view: View, root: str, folder: str) -> tuple[tuple[str, Job], ..
     if not is_sample(relative(folder, root)):
         if name := build_script(view, folder):
             found.append(("build", Job("build", folder, name)))
-        for verb, names in _CHECKS.items():
-            runs = ((name, script(view, folder, name)) for name in names)
-            usable = (name for name, run in runs if run.is_a_check and not run.fans_out and not run.needs_browser)
-            if name := next(usable, None):
-                found.append((verb, Job("lint", folder, name)))
+        found += [(verb, Job("lint", folder, name)) for verb, name in checks(view, folder).items()]
     return tuple(found)
 
 
 def _tests(view: View, root: str, folder: str) -> Iterator[tuple[str, Job]]:
     name = test_script(view, folder)
     if name is None:
+        return
+    if folder == root and _members_run_them_all(view, root, name):
         return
     if folder != root or not js_tests.can_divide(view, root, name):
         yield "test", Job("test", folder, name)
@@ -131,6 +142,16 @@ def _tests(view: View, root: str, folder: str) -> Iterator[tuple[str, Job]]:
         runs_them_itself = own is not None and runner in script(view, each, own).text
         if js_tests.has_tests(view, root, name, each) and not runs_them_itself:
             yield (runner if own else "test"), Job("test", root, name, each)
+
+
+def _members_run_them_all(view: View, root: str, name: str) -> bool:
+    """Whether the root's runner only gathers projects, each of which has a script that does the same for itself."""
+    last = script(view, root, name).commands[-1]
+    if last not in (("jest",), ("vitest",), ("vitest", "run")) or not js_tests.lists_projects(view, root, name):
+        return False
+    tested = [folder for folder in workspace(view, root).folders if js_tests.has_tests(view, root, name, folder)]
+    scripts = ((folder, folder != root and test_script(view, folder)) for folder in tested)
+    return bool(tested) and all(own and last[0] in script(view, folder, own).text for folder, own in scripts)
 
 
 @query
@@ -157,4 +178,5 @@ def _rank(view: View, root: str, job: Job) -> tuple[bool, int, int, str]:
     for folder in needed:
         named = {other for name in package(view, folder).needs for other in by_name.get(name, ())}
         needed += named.difference(needed)
-    return job.folder == root, len(_used_as_built(view, job)[0]), len(needed), job.folder
+    tools = sum(name in by_name for name in package(view, job.folder).develops_with)
+    return job.folder == root, len(_used_as_built(view, job)[0] | {job.folder}), len(needed) + tools, job.folder

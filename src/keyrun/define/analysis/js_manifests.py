@@ -10,7 +10,17 @@ from keyrun.define.analysis.view import View, query
 from keyrun.model.files import join
 
 _FOR_INSTALLING = (
-    *("name", "workspaces", "bin", "peerDependenciesMeta", "dependenciesMeta", "overrides", "resolutions", "pnpm"),
+    *(
+        "name",
+        "private",
+        "workspaces",
+        "bin",
+        "peerDependenciesMeta",
+        "dependenciesMeta",
+        "overrides",
+        "resolutions",
+        "pnpm",
+    ),
     *("allowScripts", "installConfig", "trustedDependencies", "patchedDependencies", "catalog", "catalogs"),
 )
 _NOT_FOR_RUNNING = (

@@ -20,6 +20,7 @@ BUILT = "built"
 ALIASED = "aliased"
 """A package that is imported by a name which an alias leads into its sources, and cannot be loaded in any other way."""
 
+BUILT_FOLDERS = frozenset(("dist", "lib", "build", "out", "esm", "cjs"))
 FOR_INSTALLING = (MANIFEST, PNPM_SETTINGS, *LOCKFILES, ".yarn", "patches", ".changeset", ".husky")
 
 

@@ -121,10 +121,10 @@ class _Walk:
         uses, words = _started_by(view, space.root, job)
         self._names |= words
         self._names.update(line.split()[0] for line in preparation(view, job.folder).generators)
-        self._follow([*uses, *self._own_parts()])
+        self._follow(list(uses))
         while True:  # sources may name a tool, and its configuration further sources
             tools = js_tools.TOOLS if job.kind == "lint" else js_tools.tools_named(self._names)
-            parts = list(self._configuration(tools))
+            parts = [*self._own_parts(), *self._configuration(tools)]
             if not self._follow(parts) and not self._follow(self._not_aliased_after_all()):
                 break
         members = frozenset(path for kind, path in self._seen if kind in (SOURCES, ALIASED))
@@ -147,7 +147,9 @@ class _Walk:
             if folder == own and not is_whole and own == space.root:
                 yield TESTS, folder  # scripts and documents at the root count only if those tests use them
                 continue
-            yield from ((kind, folder) for kind in (SOURCES, TESTS))
+            yield SOURCES, folder
+            if self._job.kind != "build" or not self._names.isdisjoint(js_tools.READS_TESTS):
+                yield TESTS, folder
             yield from ((SOURCES, member) for member in self._members_named(package(view, folder).develops_with))
             if folder != own:
                 yield BUILT, folder

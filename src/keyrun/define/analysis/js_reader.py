@@ -2,14 +2,14 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
-from keyrun.define.analysis import js_config, js_sources, js_tools, mentions
+from keyrun.define.analysis import js_config, js_digests, js_sources, js_tools, mentions
 from keyrun.define.analysis.inputs import without
 from keyrun.define.analysis.js_builds import build_script, unbuilt
 from keyrun.define.analysis.js_parts import (
     ALIASED,
     BUILT,
+    BUILT_FOLDERS,
     CONFIG,
     PATH,
     SOURCES,
@@ -54,12 +54,10 @@ class Reader:
         elif self._kind == CONFIG:
             self._config()
             paths = [] if posixpath.basename(path) == MANIFEST else paths
-        elif view.is_folder(path):
-            self._sources(js_sources.sources_below(view, path))
         elif (target := view.followed(path)) != path:
             self._take(target)
-        elif found := js_sources.source(view, path):
-            self._sources({path: found})
+        else:
+            self._sources(js_digests.of_path(view, self._space.root, path))
         return self.facts(paths)
 
     def facts(self, paths: Iterable[str] = ()) -> Facts:
@@ -82,44 +80,37 @@ class Reader:
     def _package(self) -> Iterable[str]:
         view, folder = self._view, self._path
         tests, others = layout(view, self._space.root, folder)
-        scanned = js_sources.sources_below(view, folder)
-        no_tests = outside(scanned, tests)
-        files = outside(no_tests if self._kind == SOURCES else scanned.keys() - no_tests, others)
-        self._sources({path: scanned[path] for path in files})
+        self._sources(js_digests.of_package(view, self._space.root, self._kind, folder))
         if self._kind == TESTS:
+            self._uses -= {(PATH, path) for kind, path in self._uses if not outside([path], tests)}
             return tests
         names = (name for name in view.children(folder) if js_config.TYPESCRIPT.fullmatch(name))
         self._uses.update((TSCONFIG, join(folder, name)) for name in names)
         return without(view, folder, {*tests, *others})
 
-    def _sources(self, scanned: Mapping[str, Any]) -> None:
-        by_folder: dict[str, list[Source]] = {}
-        for path, found in scanned.items():
-            by_folder.setdefault(path.rpartition("/")[0], []).append(Source._make(found))
+    def _sources(self, by_folder: Mapping[str, Source]) -> None:
         bare: set[str] = set()
         literals: set[str] = set()
-        for folder, files in by_folder.items():
-            imports = frozenset().union(*(file.imports for file in files))
-            named = frozenset().union(*(file.literals for file in files)) - imports
-            for specifier in imports:
+        for folder, found in by_folder.items():
+            for specifier in found.imports:
                 if specifier.startswith("."):
                     self._import_path(resolve(folder, specifier))
                 else:
                     bare.add(specifier)
-            self.mention(named, [folder])
-            literals |= named
-            for file in files:
-                self._names |= file.names
-                self._programs |= file.programs
-                self._spawns |= file.spawns
+            self.mention(found.literals, [folder])
+            literals |= found.literals
+            self._names |= found.names
+            self._programs |= found.programs
+            self._spawns |= found.spawns
         for specifier in bare:
             self._import_name(specifier)
         # Tests start in their package or at the root. A library's plain words are seldom paths from there.
         literals = {text for text in literals if self._kind != SOURCES or "." in text or "/" in text}
         self.mention(filter(mentions.names_something, literals), [self._home])
-        self.mention(literals - mentions.climbing(literals) - {"./", "."}, [self._space.root] * (self._kind != SOURCES))
-        if self._kind != SOURCES and _built_folders(literals):
-            self._uses.add((BUILT, self._home))
+        if self._kind != SOURCES:
+            self.mention(filter(mentions.names_something, literals - mentions.climbing(literals)), [self._space.root])
+            if any(literal.lstrip("./").partition("/")[0] in BUILT_FOLDERS for literal in literals):
+                self._uses.add((BUILT, self._home))
 
     def _config(self) -> None:
         folder, found = posixpath.dirname(self._path), self._view.parsed(self._path, js_config.config)
@@ -183,7 +174,7 @@ class Reader:
         files = list(self._modules(path))
         first = relative(path, owner).partition("/")[0]
         is_absent = not files and is_within(path, owner) and not self._view.mode(join(owner, first))
-        if is_absent and (is_sure or _built_folders([first])):
+        if is_absent and (is_sure or first in BUILT_FOLDERS):
             self._uses.add((BUILT, owner))
         if path == owner and is_sure:
             self._uses.update([(SOURCES, owner), (BUILT, owner)])
@@ -232,9 +223,3 @@ class Reader:
     def _is_source(self, owner: str, path: str) -> bool:
         others = layout(self._view, self._space.root, owner)[1]
         return is_within(path, owner) and not test_part(relative(path, owner)) and bool(outside([path], others))
-
-
-def _built_folders(literals: Iterable[str]) -> set[str]:
-    return {"dist", "lib", "build", "out", "esm", "cjs"} & {
-        literal.lstrip("./").partition("/")[0] for literal in literals
-    }

@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from keyrun.define.analysis.js_workspace import package
@@ -87,12 +87,14 @@ def script(view: View, folder: str, name: str) -> Script:
     return Script(frozenset(names), commands, "\n".join(scripts[each] for each in names))
 
 
-def delegate(view: View, folder: str, name: str) -> str:
-    """The script that does the work, where this one only calls another."""
-    found, scripts = script(view, folder, name), package(view, folder).scripts
-    called = found.names - {name}
-    is_call = len(called) == 1 and re.fullmatch(rf"\w+ (?:run )?{re.escape(min(called))}", scripts[name].strip())
-    return min(called) if is_call else name
+def delegate(view: View, folder: str, name: str, run_elsewhere: Collection[str]) -> str:
+    """The script that does the work, where this one only calls that and others which have tasks of their own."""
+    scripts = package(view, folder).scripts
+    calls = [re.fullmatch(r"(?:npm|pnpm|yarn|bun) (?:run )?(\S+)", part.strip()) for part in scripts[name].split("&&")]
+    called = [call[1] if call and call[1] in scripts else "" for call in calls]
+    rest = [each for each in called if each not in run_elsewhere]
+    has_hooks = f"pre{name}" in scripts or f"post{name}" in scripts
+    return rest[0] if len(rest) == 1 and rest[0] and not has_hooks and scripts[name].strip() != "bun test" else name
 
 
 class Preparation(NamedTuple):

@@ -1,11 +1,9 @@
 """What one source file imports and names."""
 
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from keyrun.define.analysis import mentions
-from keyrun.define.analysis.view import View
 
 CODE = (".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts")
 SUFFIXES = (*CODE, ".vue", ".svelte", ".astro", ".mdx", ".html", ".css", ".scss", ".less", ".sh")
@@ -16,7 +14,7 @@ TEST_FOLDERS = ("test", "tests", "spec", "e2e")
 _MARKED_FOLDERS = ("__tests__", "__test__", "__snapshots__", "__benchmarks__")
 
 _IMPORT = re.compile(
-    r"""(?:\bfrom|\bimport|@use|@forward|<reference\s+(?:path|types)\s*="""
+    r"""(?=[dfimru@<])(?:\bfrom|\bimport|@use|@forward|<reference\s+(?:path|types)\s*="""
     r"""|\b(?:import|(?:require|meta)\.resolve|require|requireActual|importActual|(?:do|un)?[mM]ock)\s*(?:<[^()]*(?:\([^()]*\))?>)?\("""
     r"""(?:\s*/\*.*?\*/)?)\s*(["'`])([^"'`\s]{1,200})\1"""
 )
@@ -25,6 +23,7 @@ _COMMENT = re.compile(r"^[ \t]*(?://(?!/ *<)|\*[ \t])(?!.*(?:\*/|import\(|@impor
 _NAME = re.compile(r"""(?:["'`]|-environment +|node_modules/(?:\.bin/)?)((?:@[\w.-]+/)?[a-z0-9][\w.-]*)(?=["'`/\s])""")
 _SPAWNS = re.compile(r"""["'](?:node:)?(?:child_process|execa|tinyexec|cross-spawn|nano-spawn|shelljs|zx)["']""")
 _LOCATES = re.compile(r"__dirname|__filename|import\.meta\.(?:url|dirname|filename)|process\.cwd")
+_NO_PATH = re.compile(r"[<>=;:|]|^\s|\s$")
 _READS_VERSION = re.compile(r"npm_package_|read-?pkg|read-package|pkg-types|pkg-up|package-up")
 
 
@@ -41,6 +40,7 @@ def scan(text: str) -> tuple[object, ...]:
     code = _COMMENT.sub("", text)
     imports = {match[2].partition("?")[0] for match in _IMPORT.finditer(code) if not _is_quoted(match)}
     literals = set(mentions.path_literals(re.sub(r"""\bfrom\s*["'][^"'\n]*["']""", "", code)))
+    literals = {literal for literal in literals - imports if not _NO_PATH.search(literal)}
     if not _LOCATES.search(code):
         literals = set(filter(mentions.names_something, literals))
     if _READS_VERSION.search(code):
@@ -60,16 +60,6 @@ def _is_quoted(match: re.Match[str]) -> bool:
     before = match.string[max(match.start() - 200, 0) : match.start()].rpartition("\n")[2].lstrip()
     before = re.sub(r"\\.", "", before)
     return before[:1] in ("'", '"', "`") and before.count(before[0]) == 1 and "${" not in before
-
-
-def sources_below(view: View, folder: str) -> Mapping[str, tuple[object, ...]]:
-    """By path. `Source._make` gives each its names."""
-    return view.scanned_below(folder, SUFFIXES, scan)
-
-
-def source(view: View, path: str) -> Source | None:
-    found = view.scanned(path.rpartition("/")[0], SUFFIXES, scan).get(path)
-    return Source._make(found) if found else None
 
 
 def test_part(inner: str) -> str | None:

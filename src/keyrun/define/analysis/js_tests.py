@@ -56,11 +56,10 @@ def lists_projects(view: View, root: str, name: str) -> bool:
 
 
 def needs_browser(view: View, folder: str, name: str) -> bool:
-    imports = (specifier for config in configs(view, folder, name) for specifier in config.imports)
-    uses_browser = any({"browser", "enabled"} <= config.words for config in configs(view, folder, name))
-    is_unfiltered = "--project" not in script(view, folder, name).text
-    drives = uses_browser or any(specifier.startswith("@vitest/browser") for specifier in imports)
-    return script(view, folder, name).needs_browser or (drives and is_unfiltered)
+    run = script(view, folder, name)
+    return run.needs_browser or (
+        "--project" not in run.text and any(each.uses_browser for each in configs(view, folder, name))
+    )
 
 
 @query

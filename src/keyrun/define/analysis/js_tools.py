@@ -12,6 +12,8 @@ _LINTERS = (
 _OTHERS = ("vitest", "vite", "jest", "mocha", "rollup", "webpack", "tsup", "tsdown", "playwright", "cypress", "karma")
 TOOLS = frozenset(_LINTERS + _OTHERS)
 ALIASING = frozenset(("alias", "moduleNameMapper", "tsconfigPaths", "vite-tsconfig-paths", "conditions"))
+READS_TESTS = frozenset(("tsc", "tsgo", "vue-tsc", "typescript", "babel", "swc", "next", "test", "jest", "vitest"))
+"""A build that names one of these may compile, check or run its package's tests."""
 SIGNS = ALIASING | {"typecheck"}
 """Words in a configuration that change what a run needs."""
 

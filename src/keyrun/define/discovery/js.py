@@ -37,10 +37,11 @@ def discover(view: View, scope: Scope) -> Iterator[Call | Note]:
             continue
         if outer is not None and is_left_out(view, outer, folder):
             continue
-        if outer is None or workspace(view, folder).lockfile:
+        has_tests = view.is_file(join(folder, MANIFEST)) and js_jobs.test_script(view, folder)
+        if outer is None or (has_tests and workspace(view, folder).lockfile):
             roots.append(folder)
             yield from _workspace(view, scope, folder)
-        elif view.is_file(join(folder, MANIFEST)) and js_jobs.test_script(view, folder):
+        elif has_tests:
             message = (
                 "this package has tests, but no lockfile and no place in a workspace, so it is taken for a fixture."
             )
@@ -80,15 +81,15 @@ def _workspace(view: View, scope: Scope, root: str) -> tuple[Call | Note, ...]:
 @query
 def _left_out(view: View, folder: str) -> tuple[Note, ...]:
     path, chosen = join(folder, MANIFEST), js_jobs.test_script(view, folder)
-    covered = script(view, folder, chosen).names if chosen else frozenset()
+    planned = filter(None, [chosen, *js_jobs.checks(view, folder).values()])
+    covered = {name for each in planned for name in script(view, folder, each).names}
     runs = {name: script(view, folder, name) for name in package(view, folder).scripts if _TEST_SCRIPT.fullmatch(name)}
     runs = {name: run for name, run in runs.items() if run.is_a_check and not run.only_fans_out and name not in covered}
     browser = [name for name in runs if js_tests.needs_browser(view, folder, name) and not _VARIANT.search(name)]
+    done = {command for name in covered for command in script(view, folder, name).commands}
     called = {other for name, run in runs.items() for other in run.names - {name} if name not in browser}
-    others = [name for name, run in runs.items() if name not in (*browser, *called) and not _VARIANT.search(name)]
-    others = [
-        name for name in others if runs[name].commands != (script(view, folder, chosen).commands if chosen else ())
-    ]
+    others = [name for name in runs if name not in (*browser, *called) and not _VARIANT.search(name)]
+    others = [name for name in others if not done.issuperset(runs[name].commands)]
     notes = []
     if browser:
         instead = f' Only "{chosen}" runs.' if chosen else ""

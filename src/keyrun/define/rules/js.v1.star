@@ -121,6 +121,8 @@ def _install(name, setup, asked, fields):
         fields,
         run = lines(
             _on_path(setup),
+            # node-gyp would download the headers that the toolchain already has.
+            compilers and "export npm_config_nodedir=/opt/toolchain npm_package_config_node_gyp_nodedir=/opt/toolchain",
             _INSTALL[manager][0 if found["is_locked"] else 1] + (_PNPM_FLAGS if manager == "pnpm" else ""),
             found["patches"] and "node_modules/.bin/patch-package",
             "rm -rf " + " ".join(["node_modules/" + path for path in _BOOKKEEPING]),
@@ -132,8 +134,7 @@ def _install(name, setup, asked, fields):
         outputs = folders,
         workdir = setup["root"] or ".",
         deps = _manager(setup, fields),
-        # node-gyp would download the headers that the toolchain already has.
-        env = _ENV[manager] | _NO_DOWNLOADS | {"npm_config_nodedir": "/opt/toolchain"} | (_PNPM_ENV if manager == "pnpm" else {}),
+        env = _ENV[manager] | _NO_DOWNLOADS | (_PNPM_ENV if manager == "pnpm" else {}),
         toolchains = compilers,
     )
 
