@@ -96,10 +96,11 @@ def test_reports_are_stored_when_the_task_fails(repo):
 def test_a_store_of_a_newer_format_is_refused_and_left_alone(chain):
     chain.run()
     with records(chain) as db:
+        (current,) = db.execute("PRAGMA user_version").fetchone()
         db.execute("PRAGMA user_version = 99")
     assert chain.error("run", status=3)["code"] == "store_too_new"
     with records(chain) as db:
-        db.execute("PRAGMA user_version = 1")
+        db.execute(f"PRAGMA user_version = {current}")
     assert chain.run().ran == set()
 
 
