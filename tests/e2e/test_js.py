@@ -245,10 +245,12 @@ def test_a_single_package_with_no_lockfile_runs_its_dependencies_scripts(locked,
 PLANNED = {
     "package.json": manifest("root", scripts={"test": "jest"}, devDependencies={"jest": "*"}),
     "pnpm-workspace.yaml": "packages:\n  - 'apps/**'\n  - '!apps/x/tests/**'\n",
-    "tsconfig.json": '{"extends": "./config/base"}\n',
+    "tsconfig.json": '{"extends": "./config/base", "references": [{"path": "apps/w"}]}\n',
+    "apps/w/tsconfig.json": '{"references": [{"path": "../v"}]}\n',
+    "apps/v/v.ts": "",
     "config/base.json": '{"compilerOptions": {"paths": {"#y/*": ["../apps/y/src/*"]}}}\n',
     "jest.config.js": "module.exports = { moduleNameMapper: { '^@z/(.*)$': '<rootDir>/apps/z/$1' } }\n",
-    **{f"apps/{name}/package.json": manifest(name) for name in "wxyz"},
+    **{f"apps/{name}/package.json": manifest(name) for name in "vwxyz"},
     "apps/x/x.test.ts": "import '#y/y'\nimport '@z/z'\n",
     "apps/x/tests/fake/package.json": manifest("fake", scripts={"test": "exit 1 || node x", "build": "node x"}),
     "apps/w/w.test.ts": "import 'y'\nreadFileSync(join(__dirname, '..', '..', 'data', 'w.json'))\n",
@@ -265,6 +267,7 @@ def test_edges_come_from_imports_aliases_and_strings(locked):
         "apps/y/src/y.ts": "wx",
         "apps/z/z.ts": "x",
         "data/w.json": "w",
+        "apps/v/v.ts": "w",
         "config/base.json": "wx",
     }.items():
         locked.write({path: PLANNED[path] + "\n"})

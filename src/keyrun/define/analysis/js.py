@@ -91,7 +91,7 @@ def _inputs(view: View, job: Job) -> FileSet:
     kept: dict[str, set[str]] = {}
     for folder, name in found.wanted or ():
         kept.setdefault(folder, set()).add(name)
-    for folder, each in packages(view, space).items():
+    for folder, each in packages(view, space.root).items():
         path = join(folder, MANIFEST)
         if is_exact or not paths.isdisjoint(upwards(path)):
             paths.add(path)

@@ -26,7 +26,9 @@ from keyrun.model.files import join
 
 SETTINGS = (".npmrc", ".yarnrc", ".yarnrc.yml", ".yarn", "bunfig.toml", ".pnpmfile.cjs", ".pnpmfile.mjs")
 
-_COMPILES = re.compile(r"""[\s"'/](?:nan|bindings|prebuild-install|node-pre-gyp)["@]""")
+_ADDON_HELPERS = ("nan", "bindings", "prebuild-install", "node-pre-gyp")
+_SPELLINGS = (" {}@", "\n{}@", '"{}@', "/{}@", '/{}"')
+"""Of a package's name, in one lockfile or another."""
 _HOISTS = re.compile(r"^\s*(?:shamefully-hoist\s*=\s*true|node-linker\s*=\s*(?!isolated)|public-hoist-pattern)", re.M)
 
 
@@ -43,7 +45,7 @@ class Install(NamedTuple):
 @query
 def install(view: View, root: str, wanted: Wanted | None) -> Install:
     space = workspace(view, root)
-    listed = packages(view, space)
+    listed = packages(view, space.root)
     sliced = _sliced(view, root, wanted) if wanted is not None and can_slice(view, root) else None
     manifests, generated = sliced or _whole(view, root)
     generated |= {join(folder, MANIFEST): as_json(data) for folder, data in manifests.items()}
@@ -58,14 +60,15 @@ def install(view: View, root: str, wanted: Wanted | None) -> Install:
     lock = space.lockfile and not space.lockfile.endswith(".lockb") and space.lockfile
     text = (generated.get(lock) or view.text(lock)) if lock else ""
     patches = root in listed and preparation(view, root).patches
+    compiles = any(name in text and any(form.format(name) in text for form in _SPELLINGS) for name in _ADDON_HELPERS)
     inputs = file_set(view, paths, generated)
-    return Install(inputs, tuple(space.folders), bool(space.lockfile), bool(_COMPILES.search(text)), patches)
+    return Install(inputs, tuple(space.folders), bool(space.lockfile), compiles, patches)
 
 
 @query
 def can_slice(view: View, root: str) -> bool:
     space = workspace(view, root)
-    listed = packages(view, space)
+    listed = packages(view, space.root)
     if space.lockfile is None or any(path not in listed for each in listed.values() for path in each.local):
         return False
     if root in listed and preparation(view, root).patches:  # patch-package fails on a package that is not there
@@ -84,7 +87,7 @@ def can_slice(view: View, root: str) -> bool:
 
 def _whole(view: View, root: str) -> tuple[dict[str, Table], dict[str, str]]:
     space = workspace(view, root)
-    manifests = {folder: js_manifests.for_installing(view, folder, None) for folder in packages(view, space)}
+    manifests = {folder: js_manifests.for_installing(view, folder, None) for folder in packages(view, space.root)}
     has_settings = view.is_file(path := join(root, PNPM_SETTINGS))
     return manifests, {path: js_manifests.pnpm_settings(view, root, None)} if has_settings else {}
 
@@ -95,7 +98,7 @@ def _sliced(view: View, root: str, wanted: Wanted) -> tuple[dict[str, Table], di
     # Links between members are all kept, so that tasks which differ only in those share an install.
     always = {*folders_by_name(view, root), *_overriding(view, root)}
     kept: dict[str, set[str]] = {}
-    for folder, each in packages(view, space).items():
+    for folder, each in packages(view, space.root).items():
         kept[folder] = always & (each.needs | each.develops_with)
     for folder, name in wanted:
         kept.get(folder, set()).add(name)

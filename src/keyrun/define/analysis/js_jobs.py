@@ -69,7 +69,7 @@ def checks(view: View, folder: str) -> Mapping[str, str]:
 @query
 def jobs(view: View, root: str) -> Jobs:
     space = workspace(view, root)
-    candidates = [found for folder in packages(view, space) for found in _candidates(view, root, folder)]
+    candidates = [found for folder in packages(view, space.root) for found in _candidates(view, root, folder)]
     builds = {job.folder: job for verb, job in candidates if verb == "build"}
     order = {folder: _rank(view, root, job) for folder, job in builds.items()}
     planned, unbuildable = [], []

@@ -17,6 +17,8 @@ PATH, CONFIG, TSCONFIG = "path", "config", "tsconfig"
 BUILT = "built"
 """What building that package writes. It stands for no files of the tree."""
 
+REFERENCED = "referenced"
+"""A package that `tsc --build` compiles on the way, with any tests that its tsconfig file takes."""
 ALIASED = "aliased"
 """A package that is imported by a name which an alias leads into its sources, and cannot be loaded in any other way."""
 
@@ -37,14 +39,14 @@ class Facts(NamedTuple):
 
 @query
 def dependency_names(view: View, root: str) -> frozenset[str]:
-    listed = packages(view, workspace(view, root)).values()
+    listed = packages(view, root).values()
     return js_tools.TOOLS.union(*(each.needs | each.develops_with for each in listed))
 
 
 @query
 def folders_by_name(view: View, root: str) -> Mapping[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {}
-    for folder, each in packages(view, workspace(view, root)).items():
+    for folder, each in packages(view, root).items():
         found[each.name] = (*found.get(each.name, ()), folder)
     return found
 

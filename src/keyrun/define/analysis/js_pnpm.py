@@ -13,7 +13,7 @@ _SECTIONS = ("catalogs", "importers", "packages", "snapshots")
 _TOP_LEVEL = re.compile(r"\n(?=[^ \n])")
 _ENTRY = re.compile(r"\n  (?=[^ \n])")
 _KEY = re.compile(r"""(?:'([^']*)'|([^'"\s?#].*?)):(?: |\n|$)""")
-_IMPORTED = re.compile(r"^      '?([^ ']+)'?:\n        specifier: .*\n        version: '?(.*?)'?$", re.MULTILINE)
+_IMPORTED = re.compile(r"^      '?([^ ']+)'?:\n        specifier: .*\n        version: '?([^'\n]*)'?\n", re.MULTILINE)
 _DEPENDENCY = re.compile(r"^      '?([^ ']+)'?: '?(.*?)'?$", re.MULTILINE)
 _IN_CATALOG = re.compile(r"^    '?([^ ']+)'?:\n(?:      .*\n?)+", re.MULTILINE)
 _EMPTY_GROUP = re.compile(r"^    \w*[dD]ependencies:\n(?!      )", re.MULTILINE)
@@ -52,17 +52,13 @@ def parse(text: str, path: str) -> Lock | None:
 
 def pruned(lock: Lock, kept: Mapping[str, Set[str]], in_catalogs: Set[str]) -> str | None:
     """`kept` has the names to keep for each importer. None if the lockfile contradicts itself."""
-    importers, pending = [], []
+    importers = []
+    pending: list[tuple[str, str]] = []
     for folder, entry in lock.importers.items():
-        if folder not in kept:
-            continue
-        for match in _IMPORTED.finditer(entry):
-            if match[1] in kept[folder]:
-                pending.append((match[1], match[2]))
-            else:
-                entry = entry.replace(f"{match[0]}\n", "")
-        entry = _EMPTY_GROUP.sub("", entry)
-        importers.append(entry.replace(":\n", ": {}\n") if entry.count("\n") == 1 else entry)
+        if folder in kept:
+            text, dependencies = _importer(entry, frozenset(kept[folder]))
+            importers.append(text)
+            pending += dependencies
     reached = set()
     while pending:
         name, version = pending.pop()
@@ -81,6 +77,13 @@ def pruned(lock: Lock, kept: Mapping[str, Set[str]], in_catalogs: Set[str]) -> s
     return "\n".join(
         [f"{lock.head}\n", *(f"{name}:\n{''.join(listed)}" for name, listed in sections.items() if listed)]
     )
+
+
+@lru_cache(maxsize=1 << 12)
+def _importer(entry: str, kept: frozenset[str]) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """Its text with only those dependencies, and their names and versions."""
+    entry = _EMPTY_GROUP.sub("", _IMPORTED.sub(lambda match: match[0] if match[1] in kept else "", entry))
+    return entry.replace(":\n", ": {}\n") if entry.count("\n") == 1 else entry, tuple(_IMPORTED.findall(entry))
 
 
 @lru_cache(maxsize=1 << 15)

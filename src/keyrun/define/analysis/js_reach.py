@@ -13,6 +13,7 @@ from keyrun.define.analysis.js_parts import (
     CONFIG,
     FOR_INSTALLING,
     PATH,
+    REFERENCED,
     SOURCES,
     TESTS,
     TSCONFIG,
@@ -109,6 +110,7 @@ class _Walk:
         self._space = workspace(view, root_of(view, job.folder))
         self._own = job.folder if job.only is None else job.only
         self._script = script(view, job.folder, job.script)
+        self._compiles_references = any(not {"-b", "--build"}.isdisjoint(each) for each in self._script.commands)
         self._seen: set[Part] = set()
         self._paths: set[str] = set()
         self._names: set[str] = set()
@@ -178,7 +180,9 @@ class _Walk:
                 continue
             self._seen.add(part)
             kind, path = part
-            if kind in (BUILT, ALIASED):
+            if kind == REFERENCED and self._compiles_references:
+                pending.append((TESTS, path))
+            if kind in (BUILT, ALIASED, REFERENCED):
                 continue
             found = facts(view, self._space.root, kind, path)
             pending += found.uses
@@ -204,7 +208,7 @@ class _Walk:
 
     def _wanted(self, members: Set[str], tools: frozenset[str]) -> Iterator[tuple[str, str]]:
         space = self._space
-        listed = packages(self._view, space)
+        listed = packages(self._view, space.root)
         commands = {posixpath.basename(command[0]) for command in self._script.commands} - js_tools.BUILT_IN
         names = self._names.union(*(js_tools.PACKAGES_BY_COMMAND.get(command, ()) for command in commands))
         folders = {
@@ -229,3 +233,5 @@ class _Walk:
                     yield folder, name
         if space.manager == "npm":  # it hoists, so an import can succeed that no manifest allows
             yield from ((space.root, name) for name in self._imported)
+            typed = (name.lstrip("@").replace("/", "__") for name in self._imported | {"node"} if reads_types)
+            yield from ((space.root, f"@types/{name}") for name in typed)

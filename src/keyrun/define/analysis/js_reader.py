@@ -12,6 +12,7 @@ from keyrun.define.analysis.js_parts import (
     BUILT_FOLDERS,
     CONFIG,
     PATH,
+    REFERENCED,
     SOURCES,
     TESTS,
     TSCONFIG,
@@ -84,8 +85,10 @@ class Reader:
         if self._kind == TESTS:
             self._uses -= {(PATH, path) for kind, path in self._uses if not outside([path], tests)}
             return tests
-        names = (name for name in view.children(folder) if js_config.TYPESCRIPT.fullmatch(name))
-        self._uses.update((TSCONFIG, join(folder, name)) for name in names)
+        for path in (join(folder, name) for name in view.children(folder) if js_config.TYPESCRIPT.fullmatch(name)):
+            self._uses.add((TSCONFIG, path))
+            if view.is_file(path):
+                self._compiled_with(path)
         return without(view, folder, {*tests, *others})
 
     def _sources(self, by_folder: Mapping[str, Source]) -> None:
@@ -137,14 +140,20 @@ class Reader:
                 self._import_name(name)
             for target in found.references:
                 self._uses.add((TSCONFIG, join(target, "tsconfig.json") if view.is_folder(target) else target))
-                if self._home != self._space.root:  # the root's lists every package, and only `tsc -b` there needs them
-                    self._uses.update((kind, self._space.owner(target)) for kind in (SOURCES, BUILT))
             for target in found.includes:
-                if self._space.owner(path) != self._space.root and not is_within(target, self._home):
-                    self._take(target)
-                elif self._space.owner(target) == self._space.root:
+                if self._space.owner(target) == self._space.root:
                     files = (file for file in (target, *view.files(target)) if file.endswith(".d.ts"))
                     self._uses.update((PATH, file) for file in files if self._space.owner(file) == self._space.root)
+
+    def _compiled_with(self, path: str) -> None:
+        """What a package's own tsconfig file takes from outside it. The root's references tend to list every member."""
+        found = self._view.parsed(path, js_config.typescript)
+        references = () if self._home == self._space.root else found.references
+        for owner in {self._space.owner(target) for target in references} - {self._home, self._space.root}:
+            self._uses.update((kind, owner) for kind in (SOURCES, BUILT, REFERENCED))
+        for target in found.includes:
+            if not is_within(target, self._home):
+                self._take(target)
 
     def _import_name(self, specifier: str) -> None:
         name, members = js_sources.package_name(specifier), self._space.members

@@ -79,8 +79,13 @@ class Script(NamedTuple):
         return any(test(" ".join(command)) for command in self.commands)
 
 
-@query
 def script(view: View, folder: str, name: str) -> Script:
+    """One that does nothing, if the package has none of that name."""
+    return _script(view, folder, name) if name in package(view, folder).scripts else Script(frozenset(), (), "")
+
+
+@query
+def _script(view: View, folder: str, name: str) -> Script:
     scripts = package(view, folder).scripts
     names: list[str] = []
     commands = tuple(_expanded(scripts, name, names))

@@ -147,9 +147,14 @@ def root_manifest(view: View, root: str) -> Table:
     return manifest(view, root) if view.is_file(join(root, MANIFEST)) else {}
 
 
-def packages(view: View, space: Workspace) -> dict[str, Package]:
+@query
+def packages(view: View, root: str) -> Mapping[str, Package]:
     """By folder, with the root's."""
-    return {folder: package(view, folder) for folder in space.folders if view.is_file(join(folder, MANIFEST))}
+    return {
+        folder: package(view, folder)
+        for folder in workspace(view, root).folders
+        if view.is_file(join(folder, MANIFEST))
+    }
 
 
 def dev_engine(data: Table, kind: str, names: Iterable[str]) -> tuple[str, str]:
@@ -174,7 +179,7 @@ def strings_in(value: object) -> list[str]:
 
 
 def as_json(data: object) -> str:
-    return json.dumps(data, indent=2, default=str) + "\n"
+    return json.dumps(data) + "\n"
 
 
 @folder_query

@@ -73,7 +73,7 @@ def _workspace(view: View, scope: Scope, root: str) -> tuple[Call | Note, ...]:
     if members and not is_built and (name := build_script(view, root)):
         message = f'"{name}" is left out, as it builds the whole workspace and no test needs that.'
         found.append(Note(join(root, MANIFEST), f"{message} {_to_run('js_build', 'build', root, name)}"))
-    for folder in packages(view, workspace(view, root)):
+    for folder in packages(view, root):
         found += _left_out(view, folder) if scope.holds(join(folder, MANIFEST)) else ()
     return tuple(found)
 
