@@ -1,7 +1,7 @@
 """What Python source files import and name. Patterns do the reading, so any version's syntax will do."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from keyrun.define.analysis import mentions
@@ -35,7 +35,8 @@ class Scan(NamedTuple):
     imports: frozenset[str]
     """Dotted names, also from strings and from code that may never run."""
     always_imported: frozenset[str]
-    literals: frozenset[str]
+    literals: Mapping[str, list[str]]
+    """Paths that its strings could spell, by their first part. Few of those are the name of anything."""
     programs: frozenset[str]
     knows_its_place: bool
     walks_from: int
@@ -67,11 +68,14 @@ def scan(text: str) -> tuple[object, ...]:
             always.update(() if before else names)
     for groups in _LOADED.findall(text):
         imports.update(re.findall(r"""["'](\w[\w.]*)""", "".join(groups)))
+    literals: dict[str, list[str]] = {}
+    for literal in sorted(mentions.path_literals(text.replace("`", " "))):  # here backticks only mark up prose
+        literals.setdefault(literal.removeprefix("./").partition("/")[0], []).append(literal)
     knows_its_place = bool(_KNOWS_ITS_PLACE.search(text))
     climbs = _CLIMB.finditer(text) if knows_its_place and _WALKS.search(text) else ()
     steps = (len(re.findall(r"\.parent|dirname", climb[0])) + int(climb[1] or 0) for climb in climbs)
     return (
-        *(frozenset(imports), frozenset(always), mentions.path_literals(text), mentions.programs(text)),
+        *(frozenset(imports), frozenset(always), literals, mentions.programs(text)),
         *(
             knows_its_place,
             max(steps, default=0),
@@ -110,11 +114,15 @@ def _uses_here(view: View, folder: str, only: str | None, project: str) -> Uses:
 
 def _uses_of(view: View, found: Scan, folder: str, project: str) -> Uses:
     above = upwards(folder)
-    named = [literal for literal in found.literals if mentions.names_something(literal)]
-    paths = set(mentions.mentioned(view, named, {*(above if found.knows_its_place else [folder]), project}))
-    paths.update(mentions.mentioned(view, [literal for literal in named if "/" in literal], [""]))
+    bases = {*(above if found.knows_its_place else [folder]), project}
+    paths: set[str] = set()
+    for base in {*bases, ""}:
+        firsts = {"..", *(found.literals.keys() & view.children(base).keys())}
+        named = (each for first in firsts for each in found.literals.get(first, ()) if mentions.names_something(each))
+        paths.update(mentions.mentioned(view, [each for each in named if base in bases or "/" in each], [base]))
     if found.knows_its_place:
-        starts = set(mentions.mentioned(view, found.literals.difference(named), [folder]))
+        climbs = [each for each in found.literals.get("..", ()) if not mentions.names_something(each)]
+        starts = set(mentions.mentioned(view, climbs, [folder]))
         starts.add(above[min(max(found.walks_from, 1), len(above)) - 1])
         paths.update(start for start in starts if not is_within(start, project) and start != folder)
     return Uses(found.imports, found.always_imported, frozenset(paths), found.programs, "*.md" in found.literals)

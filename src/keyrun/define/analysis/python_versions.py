@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from keyrun.define.analysis import python_builds, python_files, python_poetry, python_uv
 from keyrun.define.analysis.formats import Table
+from keyrun.define.analysis.inputs import found_upwards
 from keyrun.define.analysis.python_graph import Graph, Request, graph, sources
 from keyrun.define.analysis.python_locks import Lock, lock_of, pins
 from keyrun.define.analysis.python_manifests import project
@@ -14,6 +15,9 @@ from keyrun.define.analysis.view import View, query
 
 _PREFERRED = ("3.13", "3.12", "3.14", "3.11", "3.10", "3.9", "3.8", "3.15", "3.7")
 """A fixed order, so that a new release of Python changes no key. Most packages have wheels for the first."""
+_NEVER_BUILT = {"psycopg2": ("gcc", "libpq"), "psycopg-c": ("gcc", "libpq"), "uwsgi": ("gcc",)}
+"""Common packages that have no wheel for Linux, with what builds them."""
+_IN_USE = re.compile(r"(?:FROM \S*python:|^python-|python-version:.*?)(3\.\d+.*)", re.MULTILINE)
 _TAGS = re.compile(r"-([^-]+)-([^-]+)-([^-]+)\.whl$")
 
 
@@ -25,6 +29,8 @@ def toolchains(view: View, request: Request) -> tuple[str, ...]:
     others = {name for folder in found.projects for name in python_builds.compilers(view, folder)}
     others.update(*(python_files.reached(view, each, each == request.folder).programs for each in found.projects))
     others.update("git" for url in _addresses(view, found, locked) if url.startswith("git+"))
+    names = {each.name for each in found.needs if not each.is_constraint} | {each["name"] for each in locked}
+    others.update(*(_NEVER_BUILT.get(name, ()) for name in names))
     # A package with no wheel for any system is mostly plain Python.
     if any(_wheels(each) and not _has_wheel(each, python) for each in locked):
         others.update(["gcc", "gxx"])
@@ -65,6 +71,8 @@ def _best(view: View, found: Graph, lock: Lock | None) -> str:
     exact = re.findall(r"3\.\d+\.\d+", " ".join(ranges))
     allowed = [each for each in (*_PREFERRED, *exact) if all(allows(one, latest_patch(each)) for one in ranges)]
     classified = [int(version.split(".")[1]) for version in projects[0].classified_for]
+    if not classified and lock is None:
+        classified = _in_use(view, projects[0].folder)
 
     def misfit(python: str) -> tuple[int, int]:
         unbuilt = sum(bool(_wheels(each)) and not _has_wheel(each, python) for each in _locked(lock, found, python))
@@ -73,6 +81,18 @@ def _best(view: View, found: Graph, lock: Lock | None) -> str:
 
     best = next((each for each in allowed if misfit(each) == (0, 0)), None) or min(allowed or _PREFERRED, key=misfit)
     return nearest_to(best, 2) or best
+
+
+@query
+def _in_use(view: View, folder: str) -> list[int]:
+    """Minor versions that it is deployed or tested with. Pinned packages seldom have wheels for later ones."""
+    paths = [*found_upwards(view, folder, "runtime.txt", "Dockerfile"), *view.files(".github/workflows")]
+    scanned = (view.scanned(above, (name,), _versions) for above, _, name in (path.rpartition("/") for path in paths))
+    return sorted({minor for found in scanned for minors in found.values() for minor in minors})
+
+
+def _versions(text: str) -> list[int]:
+    return [int(minor) for line in _IN_USE.findall(text) for minor in re.findall(r"(?<![\d.])3\.(\d+)", line)]
 
 
 def _locked(lock: Lock | None, found: Graph, python: str) -> list[Table]:

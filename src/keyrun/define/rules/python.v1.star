@@ -3,10 +3,10 @@ load("@keyrun//python_programs", "KEEP_GENERATED", "LIST_REQUIREMENTS", "SETTLE"
 
 PythonEnvironment = record(name = str, request = list, deps = list[Task], path = list[str], place = dict, builds = bool)
 
-# Every environment is at one path, so that its parts merge and equal ones have one key.
-_VENV = OUT + "/python"
+# Every environment is at one path, so that its parts merge and equal ones have one key. Linters skip this name.
+_VENV = OUT + "/.venv"
 _BACKEND = OUT + "/python-backend"
-_GENERATED = OUT + "/python-generated"
+_GENERATED = _VENV + "/generated"
 _COMPUTED = OUT + "/python-requirements"
 _FILES = ".keyrun/python"
 
@@ -188,7 +188,7 @@ def _editable(folder, place):
             text_file(_FILES + "/settle.py", SETTLE),
             text_file(_FILES + "/keep_generated.py", KEEP_GENERATED),
         ],
-        outputs = [_VENV, _GENERATED],
+        outputs = [_VENV],
         deps = deps,
         workdir = folder or ".",
         env = _UV | _VERSION | {"VIRTUAL_ENV": "/workspace/" + _VENV},
