@@ -166,6 +166,9 @@ def test_a_module_is_downloaded_built_and_tested_and_an_edit_compiles_only_itsel
         assert all(" -p example.test/m/uses" in line or " -p main" in line for line in compiled), compiled
         assert "self-assignment" in go.log("vet")
 
+        assert go.write({"include/answer.h": "#define ANSWER 43\n"}).run("test:c", status=1).ran == {"test:c"}
+        assert "c_test.go:4: 43" in go.log("test:c")
+
         go.write({"go.mod": module("example.test/m", "require example.test/lib v1.1.0"), "go.sum": second.go_sum})
         bumped = go.run("test:uses", "test:plain", status=1)
         assert bumped.each("source") == {"download:.": "ran", "test:uses": "ran", "test:plain": "hit"}

@@ -80,7 +80,7 @@ def test_manifests_as_people_save_them_plan_the_same_and_a_broken_one_gives_its_
     error = workspace.write({"crates/app/Cargo.toml": crate("app", "[dependencies]", "x.workspace = true")}).error(
         "plan"
     )
-    assert (error["code"], error["path"]) == ("bad_manifest", "crates/app/Cargo.toml")
+    assert (error["code"], error["path"], error["line"]) == ("bad_manifest", "crates/app/Cargo.toml", 6)
 
 
 def test_other_peoples_crates_are_compiled_once_with_the_workspaces_features(workspace):

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -123,6 +124,13 @@ class DefinitionsTree:
             return self.source_of(path).split("\n")[line - 1][:200] if line else None
         except (Invalid, IndexError):
             return None
+
+    def line_with(self, path: str, word: str) -> int | None:
+        try:
+            lines = enumerate(self.source_of(path).split("\n"), 1)
+        except Invalid:
+            return None
+        return next((n for n, line in lines if re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", line)), None)
 
     def suggest(self, missing: str) -> str:
         """A next step for a path that the tree lacks."""

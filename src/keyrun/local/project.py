@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from keyrun.define.tree import FOLDER_NAME, DefinitionsTree
 from keyrun.local.session import Session
 from keyrun.model.environment import Environment
-from keyrun.model.errors import DefinitionError
+from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.files import FOLDER, Selection, parents
 from keyrun.model.ids import Digest, Fingerprint, GitId, Key
 from keyrun.model.task import Definitions, Needs, Patterns, Task
@@ -93,6 +93,8 @@ class Project:
             raise self.with_source(error) from None
 
     def with_source(self, error: DefinitionError) -> DefinitionError:
+        if error.at and error.near:
+            error.at = Location(error.at.path, self._files.line_with(error.at.path, error.near))
         if error.at and error.at.line:
             error.source_line = self._files.source_line(error.at.path, error.at.line)
         return error

@@ -22,6 +22,8 @@ class KeyrunError(Exception):
         self.hint = hint
         self.at = at
         self.source_line: str | None = None
+        self.near: str | None = None
+        """Where the line is not known: a word that it probably holds."""
 
 
 class UsageError(KeyrunError):

@@ -24,7 +24,9 @@ def reading(path: str) -> Iterator[None]:
         yield
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else f"a value is of the wrong kind ({error})"
-        raise broken(path, problem) from None
+        mistake = broken(path, problem)
+        mistake.near = str(error.args[0]) if isinstance(error, KeyError) and error.args else None
+        raise mistake from None
 
 
 def toml(text: str, path: str) -> Table:

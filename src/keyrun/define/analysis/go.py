@@ -25,6 +25,8 @@ class Packages(NamedTuple):
     inputs: FileSet
     needs_downloads: bool
     may_be_empty: bool
+    may_use_cache: bool
+    """Go's cache does not notice a change to what assembly includes from another folder."""
 
 
 @query
@@ -59,6 +61,7 @@ def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bo
         seen |= imported
     paths = {path for folder, tests_too in used for path in _files(view, folder, tests_too)}
     may_be_empty = any(sources(view, folder, with_tests).may_be_empty for folder in named)
+    may_use_cache = all(path.rpartition("/")[0] == folder for folder in seen for path in _assembled(view, folder))
 
     if climbers := [package for package in used if sources(view, *package).climbs]:
         for folder, tests_too in {*used[: len(named)], *climbers}:
@@ -69,9 +72,9 @@ def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bo
     in_module = not modules.is_workspace and all(module_of(view, folder) == module for folder in seen)
     if in_module and not external and not sees_manifest:
         alone = {join(module, "go.mod"): go_modules.without_requirements(view, module)}
-        return Packages(module, file_set(view, paths, alone), False, may_be_empty)
+        return Packages(module, file_set(view, paths, alone), False, may_be_empty, may_use_cache)
     paths.update(modules.manifests, filter(None, [modules.vendor]))
-    return Packages(module, file_set(view, paths), modules.has_downloads, may_be_empty)
+    return Packages(module, file_set(view, paths), modules.has_downloads, may_be_empty, may_use_cache)
 
 
 @query
@@ -155,11 +158,18 @@ def _files(view: View, folder: str, with_tests: bool) -> tuple[str, ...]:
     paths.update(mentions.mentioned(view, [literal for literal in found.literals if "/" in literal], [module]))
     if "C" in found.imports:  # C can include any file, from any other
         paths = {path if view.is_folder(path) else path.rpartition("/")[0] for path in paths} | {module}
-    if any(name.endswith(".s") for name in view.children(folder)):
-        included = frozenset().union(*view.scanned(folder, (".s", ".h"), mentions.path_literals).values())
-        paths.update(mentions.mentioned(view, included, [folder]))
+    paths.update(_assembled(view, folder))
     unwanted = {*mentions.paperwork(view, folder, found.literals), *_not_its_own(view, folder, with_tests)}
     return tuple(sorted(paths.union(without(view, folder, unwanted))))
+
+
+@query
+def _assembled(view: View, folder: str) -> frozenset[str]:
+    """What the package's assembly includes."""
+    if not any(name.endswith(".s") for name in view.children(folder)):
+        return frozenset()
+    included = frozenset().union(*view.scanned(folder, (".s", ".h"), mentions.path_literals).values())
+    return frozenset(mentions.mentioned(view, included, [folder]))
 
 
 def _not_its_own(view: View, folder: str, with_tests: bool) -> Iterator[str]:

@@ -48,7 +48,7 @@ def _go_task(name, command, packages, with_tests, fields, **own):
         fields,
         run = run,
         inputs = [handle(found["inputs"])],
-        caches = ["go-build"],
+        caches = ["go-build"] if found["may_use_cache"] else [],
         after = [label("warm", setup["root"])],
         **(own | _with_downloads(setup, found["needs_downloads"], fields))
     )
