@@ -160,7 +160,8 @@ def test_a_module_is_downloaded_built_and_tested_and_an_edit_compiles_only_itsel
             go_vet(name = "vet", packages = ["./plain"])
         """)
         go.write({"uses/new.go": package("uses"), "plain/bad.go": "package plain\nfunc f(x int) { x = x }\n"})
-        assert go.run("listed", "vet", status=1).each("status").items() >= {"listed": "PASSED", "vet": "FAILED"}.items()
+        statuses = go.run("listed", "vet", "test:plain", status=1).each("status")
+        assert statuses.items() >= {"listed": "PASSED", "vet": "FAILED", "test:plain": "PASSED"}.items()
         compiled = [line for line in go.log("listed").splitlines() if "/compile " in line]
         assert compiled
         assert all(" -p example.test/m/uses" in line or " -p main" in line for line in compiled), compiled
