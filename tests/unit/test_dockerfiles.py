@@ -1,8 +1,8 @@
 import pytest
 
-from keyrun.define.analysis.docker_context import ignore_rules, is_ignored
-from keyrun.define.analysis.docker_stages import may_fetch, needed_stages
-from keyrun.define.analysis.docker_syntax import UNKNOWN, dockerfile, expand
+from keyrun.define.analysis.docker.context import ignore_rules, is_ignored
+from keyrun.define.analysis.docker.stages import may_fetch, needed_stages
+from keyrun.define.analysis.docker.syntax import UNKNOWN, dockerfile, expand
 from keyrun.model.errors import DefinitionError
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from keyrun.define.analysis import js_config, js_pnpm, js_sources
-from keyrun.define.analysis.js_workspace import matches
+from keyrun.define.analysis.js import config, pnpm, sources
+from keyrun.define.analysis.js.workspace import matches
 
 PNPM_LOCK = """\
 lockfileVersion: '9.0'
@@ -60,8 +60,8 @@ snapshots:
 
 
 def pruned(text):
-    lock = js_pnpm.parse(text, "pnpm-lock.yaml")
-    return lock and js_pnpm.pruned(lock, {".": set(), "p/a": {"@s/kept"}}, {"@s/kept"})
+    lock = pnpm.parse(text, "pnpm-lock.yaml")
+    return lock and pnpm.pruned(lock, {".": set(), "p/a": {"@s/kept"}}, {"@s/kept"})
 
 
 def test_a_part_of_a_pnpm_lockfile_follows_peers_and_renamed_packages():
@@ -102,12 +102,12 @@ def test_imports_are_found_in_code_and_not_in_messages():
         warn(
           `Use "import x from 'advised'"`)
     """
-    found = js_sources.Source._make(js_sources.scan(text)).imports
+    found = sources.Source._make(sources.scan(text)).imports
     assert found == {"@s/a/deep", "./b.js", "./c/", "d", "e", "f", "./g.css", "h"}
 
 
 def test_a_configuration_gives_its_aliases_and_what_it_loads():
-    found = js_config.config(
+    found = config.config(
         """export default {
           resolve: { alias: [{ find: /^@a\\/(.*)$/, replacement: resolve(__dirname, 'p/a', 'src/$1') }] },
           test: {

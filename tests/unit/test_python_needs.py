@@ -1,9 +1,9 @@
 import pytest
 
-from keyrun.define.analysis import python_poetry, python_setup
-from keyrun.define.analysis.python_markers import is_for_other_systems
-from keyrun.define.analysis.python_needs import need
-from keyrun.define.analysis.python_sources import Scan, scan
+from keyrun.define.analysis.python import poetry, setup
+from keyrun.define.analysis.python.markers import is_for_other_systems
+from keyrun.define.analysis.python.needs import need
+from keyrun.define.analysis.python.sources import Scan, scan
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from keyrun.define.analysis.python_sources import Scan, scan
     ],
 )
 def test_poetry_constraints_become_specifiers(written, standard):
-    assert python_poetry.specifiers(written) == standard
+    assert poetry.specifiers(written) == standard
 
 
 @pytest.mark.parametrize(
@@ -53,8 +53,8 @@ def test_only_markers_that_no_linux_python_meets_are_dropped():
 
 def test_a_list_that_setup_py_changes_is_not_taken_as_written():
     source = "A = ['a']\nB = ['b']\nB.append('c')\nsetup(install_requires=A + ['d'], tests_require=B)"
-    found = python_setup.setup_py(source, "setup.py")
-    assert found == {"install_requires": ["a", "d"], "tests_require": python_setup.UNKNOWN}
+    found = setup.setup_py(source, "setup.py")
+    assert found == {"install_requires": ["a", "d"], "tests_require": setup.UNKNOWN}
 
 
 def test_imports_are_found_wherever_they_are_written():

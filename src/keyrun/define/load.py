@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from keyrun.define.analysis.view import Memory
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_CODE = ("define", "define/analysis", "define/discovery", "define/programs", "define/rules", "model", "plan")
+_CODE = ("define", "model", "plan")
 _SPARE_SCANS = 20_000
 """Scans of blobs that this tree lacks are kept for other branches, up to this many."""
 
@@ -122,9 +122,12 @@ class Loader:
         stamps: list[object] = [sys.hexversion]
         folders = [os.path.join(_PACKAGE, folder) for folder in _CODE]
         starlark = PathFinder.find_spec("starlark")
-        for folder in folders + ([os.path.dirname(starlark.origin)] if starlark and starlark.origin else []):
-            with os.scandir(folder) as entries:
-                stamps += sorted((e.name, e.stat().st_size, e.stat().st_ctime_ns) for e in entries if e.is_file())
+        folders += [os.path.dirname(starlark.origin)] if starlark and starlark.origin else []
+        for folder in folders:
+            with os.scandir(folder) as listing:
+                entries = sorted((entry for entry in listing if entry.name != "__pycache__"), key=lambda e: e.name)
+            folders += [entry.path for entry in entries if entry.is_dir()]
+            stamps += [(e.name, e.stat().st_size, e.stat().st_ctime_ns) for e in entries if e.is_file()]
         return digest_of(canonical_json(stamps))
 
 

@@ -19,7 +19,7 @@ class Reply(NamedTuple):
 
 def reply(view: View, question: str) -> Reply:
     name, *args = json.loads(question)
-    module, _, function = name.partition(".")
+    module, _, function = name.rpartition(".")
     value = getattr(importlib.import_module(f"keyrun.define.analysis.{module}"), function)(view, *_hashable(args))
     earlier: Reply | None = view.memory.replies.get(question)
     if earlier and earlier.value is value:

@@ -4,8 +4,8 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from keyrun.define.analysis import docker
-from keyrun.define.analysis.docker_syntax import dockerfile
+from keyrun.define.analysis.docker import rules as docker
+from keyrun.define.analysis.docker.syntax import dockerfile
 from keyrun.define.analysis.view import View
 from keyrun.define.discovery.calls import Call, Note, Scope, task_name
 from keyrun.model.errors import DefinitionError

@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Iterator
 
-from keyrun.define.analysis import go
-from keyrun.define.analysis.go_modules import build_list
-from keyrun.define.analysis.go_sources import is_source, sources
+from keyrun.define.analysis.go import rules as go
+from keyrun.define.analysis.go.modules import build_list
+from keyrun.define.analysis.go.sources import is_source, sources
 from keyrun.define.analysis.view import View
 from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains, task_name
 

@@ -4,12 +4,13 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-from keyrun.define.analysis import js_jobs, js_tests, js_versions
 from keyrun.define.analysis.inputs import upwards
-from keyrun.define.analysis.js_builds import build_script
-from keyrun.define.analysis.js_scripts import preparation, script
-from keyrun.define.analysis.js_sources import test_part
-from keyrun.define.analysis.js_workspace import (
+from keyrun.define.analysis.js import jobs as js_jobs
+from keyrun.define.analysis.js import tests, versions
+from keyrun.define.analysis.js.builds import build_script
+from keyrun.define.analysis.js.scripts import preparation, script
+from keyrun.define.analysis.js.sources import test_part
+from keyrun.define.analysis.js.workspace import (
     MANIFEST,
     PNPM_SETTINGS,
     is_left_out,
@@ -51,7 +52,7 @@ def discover(view: View, scope: Scope) -> Iterator[Call | Note]:
 @query
 def _workspace(view: View, scope: Scope, root: str) -> tuple[Call | Note, ...]:
     jobs = js_jobs.jobs(view, root)
-    toolchains = Toolchains("NODE", js_versions.toolchains(view, root))
+    toolchains = Toolchains("NODE", versions.toolchains(view, root))
     found: list[Call | Note] = []
     for verb, job, builds in jobs.planned:
         own = job.folder if job.only is None else job.only
@@ -85,7 +86,7 @@ def _left_out(view: View, folder: str) -> tuple[Note, ...]:
     covered = {name for each in planned for name in script(view, folder, each).names}
     runs = {name: script(view, folder, name) for name in package(view, folder).scripts if _TEST_SCRIPT.fullmatch(name)}
     runs = {name: run for name, run in runs.items() if run.is_a_check and not run.only_fans_out and name not in covered}
-    browser = [name for name in runs if js_tests.needs_browser(view, folder, name) and not _VARIANT.search(name)]
+    browser = [name for name in runs if tests.needs_browser(view, folder, name) and not _VARIANT.search(name)]
     done = {command for name in covered for command in script(view, folder, name).commands}
     called = {other for name, run in runs.items() for other in run.names - {name} if name not in browser}
     others = [name for name in runs if name not in (*browser, *called) and not _VARIANT.search(name)]

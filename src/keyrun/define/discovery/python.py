@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 
-from keyrun.define.analysis import python, python_files, python_graph, python_versions
 from keyrun.define.analysis.inputs import upwards
-from keyrun.define.analysis.python_layout import MANIFESTS, inner_projects, inner_samples, projects
-from keyrun.define.analysis.python_locks import lock_of
-from keyrun.define.analysis.python_manifests import project
-from keyrun.define.analysis.python_suites import settings, suite
+from keyrun.define.analysis.python import files as python_files
+from keyrun.define.analysis.python import graph, versions
+from keyrun.define.analysis.python import rules as python
+from keyrun.define.analysis.python.layout import MANIFESTS, inner_projects, inner_samples, projects
+from keyrun.define.analysis.python.locks import lock_of
+from keyrun.define.analysis.python.manifests import project
+from keyrun.define.analysis.python.suites import settings, suite
 from keyrun.define.analysis.view import View, query
 from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains, task_name
 from keyrun.model.files import join
@@ -36,7 +38,7 @@ def _discovered(view: View, folder: str) -> tuple[Call | Note, ...]:
             advice = f'{by_hand}, args = ["PATH"])'
             return (Note(source, f"no Python tests were found. If it has some, write {advice}."),)
         return ()
-    request = python_graph.Request(folder, with_pytest=python.runner(view, folder).name == "pytest")
+    request = graph.Request(folder, with_pytest=python.runner(view, folder).name == "pytest")
     if missing := _unlisted_imports(view, request):
         advice = f'{by_hand}, packages = ["NAME"])'
         return (Note(source, f"the tests import {', '.join(missing)}, and nothing lists packages. Write {advice}."),)
@@ -47,17 +49,17 @@ def _discovered(view: View, folder: str) -> tuple[Call | Note, ...]:
     )
 
 
-def _unlisted_imports(view: View, request: python_graph.Request) -> list[str]:
+def _unlisted_imports(view: View, request: graph.Request) -> list[str]:
     """Where anything is listed, an unknown name may come with it."""
-    found, folder = python_graph.graph(view, request), request.folder
+    found, folder = graph.graph(view, request), request.folder
     if found.needs or any(project(view, other).name or project(view, other).is_computed for other in found.projects):
         return []
-    imports = python_graph.outside_imports(view, python_files.imported_by_tests(view, folder))
+    imports = graph.outside_imports(view, python_files.imported_by_tests(view, folder))
     here = python_files.names_in(view, python_files.reached(view, folder, True).paths)
     return sorted(imports - here - {"pytest", "_pytest"})
 
 
-def _notes(view: View, request: python_graph.Request, source: str) -> Iterator[Note]:
+def _notes(view: View, request: graph.Request, source: str) -> Iterator[Note]:
     folder = request.folder
     for name in _UNREAD if lock_of(view, folder) is None else ():
         if view.is_file(path := join(folder, name)):
@@ -66,6 +68,6 @@ def _notes(view: View, request: python_graph.Request, source: str) -> Iterator[N
         if sample in python_files.left_to_others(view, folder) and suite(view, sample, ()).files:
             write = f'python_test(name = "{task_name("test", sample)}", workdir = "{sample}")'
             yield Note(sample, f"this looks like an example, so its tests are left out. To run them, write {write}.")
-    if hosts := python_versions.other_hosts(view, request):
+    if hosts := versions.other_hosts(view, request):
         write = f'override("{task_name("venv", folder)}", hosts = {json.dumps(hosts)})'
         yield Note(source, f"some packages are fetched from an address of their own. To allow that, write {write}.")

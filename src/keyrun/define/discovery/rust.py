@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Iterator
 
-from keyrun.define.analysis import rust
-from keyrun.define.analysis.rust_sources import sources
-from keyrun.define.analysis.rust_workspaces import root_of, workspace
+from keyrun.define.analysis.rust import rules as rust
+from keyrun.define.analysis.rust.sources import sources
+from keyrun.define.analysis.rust.workspaces import root_of, workspace
 from keyrun.define.analysis.view import View
 from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains, task_name
 from keyrun.model.files import is_within, join

@@ -14,26 +14,26 @@ def go_build(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [
     return _go_task(name, ["build", "-o", "/dev/null"] + flags, packages, False, fields)
 
 def go_binary(name: str, *, package: str = ".", out: None | str = None, flags: list[str] = [], **fields) -> Task:
-    out = out or "bin/" + inspect("go.command_name", fields.get("workdir", "."), package)
+    out = out or "bin/" + inspect("go.rules.command_name", fields.get("workdir", "."), package)
     return _go_task(name, ["build", "-o", "/workspace/" + out] + flags, [package], False, fields, outputs = [out])
 
 def go_warm_cache(name: str, **fields) -> Task:
     """Compiles the standard library and other people's code once, so that tasks which start together do not each."""
     module = fields.get("workdir", ".")
-    setup = inspect("go.setup", module)
+    setup = inspect("go.rules.setup", module)
     fields = with_toolchains(fields, setup["toolchains"])
     return rule_task(
         name,
         fields,
         run = "go test -count=1 -p %s ./_keyrun || echo 'Tasks will compile what they need.'" % JOBS,
-        inputs = [handle(inspect("go.outside_imports", module))],
+        inputs = [handle(inspect("go.rules.outside_imports", module))],
         caches = ["go-build"],
         **_with_downloads(setup, setup["has_downloads"], fields)
     )
 
 def _go_task(name, command, packages, with_tests, fields, **own):
-    found = inspect("go.packages", fields.get("workdir", "."), packages, with_tests, "deps" in fields)
-    setup = inspect("go.setup", found["module"])
+    found = inspect("go.rules.packages", fields.get("workdir", "."), packages, with_tests, "deps" in fields)
+    setup = inspect("go.rules.setup", found["module"])
     fields = with_toolchains(fields, setup["toolchains"])
     run = ["go"] + command + packages
     if found["may_be_empty"] and len(packages) == 1 and not packages[0].endswith("...") and "outputs" not in own:
@@ -67,7 +67,7 @@ def _with_downloads(setup, needed, fields):
             "find . -path './cache/*' -type f '(' -name '*.zip' -o -name '*.lock' ')' -delete",
         ),
         level = "declared",
-        inputs = [handle(inspect("go.manifests", setup["member"]))],
+        inputs = [handle(inspect("go.rules.manifests", setup["member"]))],
         outputs = [folder],
         workdir = setup["root"] or ".",
         env = cache,

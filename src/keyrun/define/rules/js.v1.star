@@ -73,14 +73,14 @@ def js_lint(name: str, *, script: str = "lint", args: list[str] = [], **fields) 
 
 def js_install(name: str, **fields) -> Task:
     """The node_modules of the whole workspace, for tasks of your own to depend on."""
-    setup = inspect("js.setup", fields.get("workdir", "."))
+    setup = inspect("js.rules.setup", fields.get("workdir", "."))
     fields = with_toolchains({field: value for field, value in fields.items() if field != "workdir"}, setup["toolchains"])
     return _install(name, setup, None, fields)
 
 def _script_task(name, kind, script, only, args, whole_lockfile, fields):
     workdir = fields.get("workdir", ".")
-    setup = inspect("js.setup", workdir)
-    found = inspect("js.run", kind, workdir, script, only, args, whole_lockfile)
+    setup = inspect("js.rules.setup", workdir)
+    found = inspect("js.rules.run", kind, workdir, script, only, args, whole_lockfile)
     fields = with_toolchains(fields, setup["toolchains"])
     manager = setup["manager"]["name"]
     first = found["install"]
@@ -112,7 +112,7 @@ def _needs_dashes(setup):
     return setup["manager"]["name"] == "npm" or setup["manager"]["package"].split(".")[0] == "pnpm@6"
 
 def _install(name, setup, asked, fields):
-    found = inspect("js.install", setup["root"], asked and asked.values())
+    found = inspect("js.rules.install", setup["root"], asked and asked.values())
     manager = setup["manager"]["name"]
     folders = [join(folder, "node_modules") for folder in found["folders"]]
     compilers = [toolchain(spec) for spec in ("gxx", "make", "python")] if found["compiles"] else []

@@ -62,7 +62,7 @@ def dockerfile_image(
         hosts: list[str] = [],
         level: None | str = None,
         **fields) -> Task:
-    found = inspect("docker.build", file, context, target, sorted(build_args.items()))
+    found = inspect("docker.rules.build", file, context, target, sorted(build_args.items()))
     if found["mistake"]:
         fail("%s cannot be built: %s" % (file, found["mistake"]))
     fetched = [base for base in found["bases"] if base["written"] not in bases]

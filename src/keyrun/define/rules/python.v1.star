@@ -48,9 +48,9 @@ def python_environment(
         requirements: None | list[str] = None,
         packages: list[str] = [],
         **fields) -> PythonEnvironment:
-    folder = inspect("python.project_of", fields.pop("workdir", "."))
+    folder = inspect("python.rules.project_of", fields.pop("workdir", "."))
     if groups == None and extras == None and requirements == None:
-        request = [folder, None, packages, inspect("python.runner", folder)["name"] == "pytest"]
+        request = [folder, None, packages, inspect("python.rules.runner", folder)["name"] == "pytest"]
     else:
         request = [folder, [groups or [], extras or [], requirements or []], packages, False]
     return _environment(name, request, fields)
@@ -64,8 +64,8 @@ def python_test(
         packages: list[str] = [],
         sources: None | list[str | Literal] = None,
         **fields) -> Task:
-    folder = environment.request[0] if environment else inspect("python.project_of", fields.get("workdir", "."))
-    usual = inspect("python.runner", folder)
+    folder = environment.request[0] if environment else inspect("python.rules.project_of", fields.get("workdir", "."))
+    usual = inspect("python.rules.runner", folder)
     runner = runner or usual["name"]
     if runner not in _RUNNERS:
         fail('runner must be "pytest", "unittest" or "django", not "%s"' % runner)
@@ -74,7 +74,7 @@ def python_test(
     environment = _given_or_usual(environment, [folder, None, packages, runner == "pytest"], fields)
     reports = [OUT + "/junit.xml"] if runner == "pytest" else []
     command = ["python"] + _RUNNERS[runner] + ["--junitxml=/workspace/" + path for path in reports] + args
-    inputs = [handle(inspect("python.test_inputs", environment.request))] if sources == None else sources
+    inputs = [handle(inspect("python.rules.test_inputs", environment.request))] if sources == None else sources
     return _task_in(environment, name, fields, words(command), inputs = inputs, kind = "test", reports = reports)
 
 def python_run(
@@ -85,10 +85,10 @@ def python_run(
         packages: list[str] = [],
         sources: None | list[str | Literal] = None,
         **fields) -> Task:
-    folder = environment.request[0] if environment else inspect("python.project_of", fields.get("workdir", "."))
-    with_pytest = inspect("python.runner", folder)["name"] == "pytest"
+    folder = environment.request[0] if environment else inspect("python.rules.project_of", fields.get("workdir", "."))
+    with_pytest = inspect("python.rules.runner", folder)["name"] == "pytest"
     environment = _given_or_usual(environment, [folder, None, packages, with_pytest], fields)
-    inputs = [handle(inspect("python.command_inputs", environment.request))] if sources == None else sources
+    inputs = [handle(inspect("python.rules.command_inputs", environment.request))] if sources == None else sources
     return _task_in(environment, name, fields, run if type(run) == "string" else words(run), inputs = inputs)
 
 def _given_or_usual(environment, request, fields):
@@ -117,14 +117,14 @@ def _task_in(environment, name, fields, command, **own):
 
 def _environment(name, request, fields):
     if "toolchains" not in fields:
-        fields = with_toolchains(fields, inspect("python.toolchains", request))
+        fields = with_toolchains(fields, inspect("python.rules.toolchains", request))
     specs = [getattr(each, "toolchain", "") for each in fields["toolchains"]]
     if all(specs) and "root" not in fields:
         names = [spec.partition("@")[0] for spec in specs]
-        usual = [] if "python" in names and "uv" in names else inspect("python.toolchains", request)[:2]
+        usual = [] if "python" in names and "uv" in names else inspect("python.rules.toolchains", request)[:2]
         specs += [spec for spec in usual if spec.partition("@")[0] not in names]
         fields = fields | {"toolchains": [toolchain(spec) for spec in specs]}
-    found = inspect("python.environment", request, ([spec for spec in specs if spec.startswith("python@")] + [""])[0])
+    found = inspect("python.rules.environment", request, ([spec for spec in specs if spec.startswith("python@")] + [""])[0])
     builds = {folder: _editable(folder, place(fields)) for folder in found["builds"]}
     install = found["install"]
     for text in install["notes"]:
@@ -162,7 +162,7 @@ def _settle(venv):
 
 def _editable(folder, place):
     """A part of the environment that holds one project, and what its backend wrote into the sources."""
-    build = inspect("python.build", folder)
+    build = inspect("python.rules.build", folder)
     is_sealed = build["requires"] != None
     deps = []
     if is_sealed:

@@ -42,8 +42,8 @@ def cargo_task(name: str, *, run: str, workspace: str = ".", **fields) -> Task:
     return rule_task(name, fields, **(own | {"run": lines(own["run"], run)}))
 
 def _look_at(crate, purpose, fields):
-    setup = inspect("rust.setup", crate)
-    return inspect("rust.build", crate, purpose), setup, with_toolchains(fields, setup["toolchains"])
+    setup = inspect("rust.rules.setup", crate)
+    return inspect("rust.rules.build", crate, purpose), setup, with_toolchains(fields, setup["toolchains"])
 
 def _selecting(found):
     return ["--package=" + found["package"]] if found["is_whole"] else ["--workspace"]
@@ -96,7 +96,7 @@ def _download(setup, fields):
         run = lines("mkdir -p " + quote("/workspace/" + folder), run),
         level = "declared",
         hosts = setup["hosts"],
-        inputs = [handle(inspect("rust.skeleton", setup["root"], True))],
+        inputs = [handle(inspect("rust.rules.skeleton", setup["root"], True))],
         outputs = [folder],
         workdir = setup["root"] or ".",
         shared = True,
@@ -119,7 +119,7 @@ def _third_party(setup, profile, fields):
     )
     return task(
         label("deps", setup["root"]) + ("" if profile == "test" else ":" + profile),
-        inputs = [handle(inspect("rust.skeleton", setup["root"], True))],
+        inputs = [handle(inspect("rust.rules.skeleton", setup["root"], True))],
         outputs = [join(setup["root"], "target"), packed],
         shared = True,
         **(own | place(fields))
@@ -131,7 +131,7 @@ def _library(setup, folder, fields):
     return recall(key) or remember(key, _library_task(setup, folder, fields).name)
 
 def _library_task(setup, folder, fields):
-    found = inspect("rust.build", folder or ".", "library")
+    found = inspect("rust.rules.build", folder or ".", "library")
     own = _prepared(setup, found, "test", fields)
     packed = "%s/libraries/%s.tar" % (_folder(setup), found["package"])
     own["run"] = lines(

@@ -1,0 +1,1 @@
+"""Dockerfiles. `rules` answers the rule library's questions."""

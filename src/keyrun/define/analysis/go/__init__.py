@@ -1,0 +1,1 @@
+"""Go modules and packages. `rules` answers the rule library's questions."""

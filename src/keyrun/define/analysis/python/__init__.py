@@ -1,0 +1,1 @@
+"""Python projects. `rules` answers the rule library's questions."""

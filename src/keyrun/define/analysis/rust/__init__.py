@@ -1,0 +1,1 @@
+"""Cargo workspaces. `rules` answers the rule library's questions."""
