@@ -146,6 +146,19 @@ def test_each_package_is_keyed_on_what_it_can_reach(locked, lock, manager):
     assert repo.run("test:p/b", status=1).task("test:p/b")["status"] == "SKIPPED", "the lockfile is out of date"
 
 
+@pytest.mark.parametrize(("common", "installs"), [(12, 2), (13, 1)])
+def test_packages_share_an_install_rather_than_repeat_much_of_it(locked, npm, lock, common, installs):
+    shared = {f"common-{number}": "1.0.0" for number in range(common)}
+    for name in shared:
+        npm.publish(name, "1.0.0")
+    locked.write(workspace("npm"))
+    for name in "ab":
+        fields = {"scripts": {"test": "node it.js"}, "dependencies": {f"only-{name}": "1.0.0", **shared}}
+        locked.write({f"p/{name}/package.json": manifest(name, **fields), f"p/{name}/it.js": PASSES})
+    lock("npm")
+    assert sum(name.startswith("install:") for name in fingerprints(locked)) == installs
+
+
 def test_one_vitest_configuration_runs_each_package_alone(locked, lock):
     repo = locked
 

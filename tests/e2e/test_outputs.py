@@ -16,6 +16,15 @@ def test_trap_19_each_output_keeps_its_own_mode(repo, tmp_path):
     assert modes == {"plain": 0o644, "tool": 0o755, "empty": 0o755}
 
 
+def test_a_stored_output_keeps_nothing_of_the_file_but_its_bytes(repo, tmp_path):
+    build(repo, "mkdir out; echo one > out/a; ln out/a out/b; echo two > out/c; chmod 6777 out/c; chmod 500 out")
+    stored = [path.stat() for path in (repo.home / "blobs").glob("*/*")]
+    assert {(info.st_mode & 0o7133, info.st_uid, info.st_nlink) for info in stored} == {(0, os.geteuid(), 1)}
+    repo.keyrun("outputs", "t", "--to", tmp_path / "to")
+    assert [(tmp_path / "to/out" / name).read_text() for name in "abc"] == ["one\n", "one\n", "two\n"]
+    assert list(repo.home.glob("**/task-*")) == []
+
+
 def test_trap_20_an_output_folder_is_replaced_not_merged(repo, tmp_path):
     # https://github.com/vercel/turborepo/issues/4566
     build(repo, "mkdir build; echo new > build/db", "['build']")

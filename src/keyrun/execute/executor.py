@@ -72,6 +72,7 @@ class Executor:
     def close(self) -> None:
         if self._network:
             self._network.close()
+        self._workspaces.close()
         self._sandbox.close()
 
     def execute(self, work: Work) -> Execution:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from keyrun.model.files import EXECUTABLE, FILE, FOLDER, LINK, File, parents, path_bytes, path_text
 from keyrun.model.ids import Digest
@@ -23,7 +23,7 @@ def missing(workspace: str, roots: Sequence[str]) -> list[str]:
     return [root for root in roots if not _is_reachable(base, root)]
 
 
-def collect(blobs: Blobs, workspace: str, roots: Sequence[str], max_size: int) -> Digest:
+def collect(blobs: Blobs, workspace: str, roots: Sequence[str], max_size: int, *, may_move: bool = False) -> Digest:
     """The roots must not be `missing`. Limits are checked before anything is stored."""
     base = os.fsencode(workspace) + b"/"
     found: list[tuple[bytes, int]] = []
@@ -45,16 +45,17 @@ def collect(blobs: Blobs, workspace: str, roots: Sequence[str], max_size: int) -
             raise BadOutput(f"the outputs exceed {format_size(max_size)}; KEYRUN_MAX_OUTPUT_SIZE raises the limit")
         if len(found) + len(pending) > MAX_OUTPUT_FILES:
             raise BadOutput(f"the outputs hold more than {MAX_OUTPUT_FILES:,} files; pack them into an archive")
-    return put_tree(blobs, [_store(blobs, base, path, mode) for path, mode in found])
+    put = blobs.take_file if may_move else blobs.put_file
+    return put_tree(blobs, [_store(blobs, put, base, path, mode) for path, mode in found])
 
 
-def _store(blobs: Blobs, base: bytes, path: bytes, mode: int) -> File:
+def _store(blobs: Blobs, put: Callable[[bytes], tuple[Digest, int]], base: bytes, path: bytes, mode: int) -> File:
     if stat.S_ISDIR(mode):
         return File(path_text(path), FOLDER, "")
     if stat.S_ISLNK(mode):
         target = os.readlink(base + path)
         return File(path_text(path), LINK, blobs.put(target), len(target))
-    return File(path_text(path), EXECUTABLE if mode & stat.S_IXUSR else FILE, *blobs.put_file(base + path))
+    return File(path_text(path), EXECUTABLE if mode & stat.S_IXUSR else FILE, *put(base + path))
 
 
 def _is_reachable(base: bytes, root: str) -> bool:
@@ -68,9 +69,9 @@ def _is_reachable(base: bytes, root: str) -> bool:
 
 
 def _readable(path: bytes) -> os.stat_result:
-    """A task may have taken away our permission to read what it wrote."""
+    """A task may have taken away our permission to read or move what it wrote."""
     info = os.lstat(path)
-    needed = 0o500 if stat.S_ISDIR(info.st_mode) else 0o400 if stat.S_ISREG(info.st_mode) else 0
+    needed = 0o700 if stat.S_ISDIR(info.st_mode) else 0o400 if stat.S_ISREG(info.st_mode) else 0
     if info.st_mode & needed != needed:
         os.chmod(path, stat.S_IMODE(info.st_mode) | needed)
     return info

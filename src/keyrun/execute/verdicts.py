@@ -67,7 +67,7 @@ def judge(store: Store, files: str, recipe: Recipe, kind: Kind, outcome: Outcome
         if not failure and (absent := outputs.missing(files, recipe.outputs)):
             failure = "MISSING_OUTPUT", _missing_message(absent, recipe)
         if not failure:
-            tree = outputs.collect(blobs, files, recipe.outputs, max_size)
+            tree = outputs.collect(blobs, files, recipe.outputs, max_size, may_move=True)
             return Attempt("passed", outcome=outcome, outputs=tree, reports=reports)
     except outputs.BadOutput as error:
         failure = failure or (FAILURE_KINDS[kind], str(error))

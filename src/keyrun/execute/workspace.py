@@ -7,14 +7,16 @@ gzip refuses a file with several links, and tar records equal files as links to 
 import os
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from keyrun.execute.git_repository import make_git_repository
 from keyrun.model.files import FOLDER, Contents, File, parents, path_bytes
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.task import Recipe
-from keyrun.model.units import MIB
+from keyrun.model.units import GIB, MIB
 from keyrun.sandbox.protocol import Sandbox, Workspace
+from keyrun.store.disk import free_bytes
 from keyrun.store.folders import Owner, remove_tree, write_files
 from keyrun.store.sealed import SealedFolders
 
@@ -24,6 +26,7 @@ LAYER_BYTES = 32 * MIB
 
 _MAX_INPUT_LAYERS = 16
 _NAME_LENGTH = 32
+_ROOM_TO_SPARE = 8 * GIB
 
 Part = tuple[Sequence[File], Contents]
 
@@ -37,11 +40,15 @@ class WorkspaceBuilder:
         self._layers = layers
         self._sandbox = sandbox
         self._owner = owner
+        self._sweeper = ThreadPoolExecutor(1, "sweeper")
+
+    def close(self) -> None:
+        self._sweeper.shutdown()
 
     def build(self, folder: str, recipe: Recipe, inputs: Part, deps: Sequence[Part], cleanup: ExitStack) -> Workspace:
         files = Workspace(folder).files
         os.mkdir(folder)
-        cleanup.callback(remove_tree, folder)
+        cleanup.callback(self._discard, folder, len(recipe.outputs) > 0)
         os.mkdir(files)
         if recipe.git:
             staged = f"{folder}/committed"
@@ -69,6 +76,13 @@ class WorkspaceBuilder:
         copied.append(([File(recipe.workdir, FOLDER, "")], inputs[1]))
         write_files(files, copied, self._owner)
         return Workspace(folder, list(dict.fromkeys(layers)))
+
+    def _discard(self, folder: str, is_awaited: bool) -> None:
+        """Deleting a large build takes seconds, which its dependents need not wait for."""
+        if is_awaited and free_bytes(folder) > _ROOM_TO_SPARE:
+            self._sweeper.submit(remove_tree, folder)
+        else:
+            remove_tree(folder)
 
     def _max_layers(self) -> int:
         return self._sandbox.max_layers(len(os.fsencode(self._layers.folder)) + 1 + _NAME_LENGTH)

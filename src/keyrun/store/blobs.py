@@ -48,6 +48,20 @@ class Blobs:
             self.put_chunks([data], digest)
         return digest
 
+    def take_file(self, path: bytes) -> tuple[Digest, int]:
+        """May move the file in, which spares writing it again and deleting it. Nobody may still have it open."""
+        with open(path, "rb", buffering=0) as stream:
+            info = os.fstat(stream.fileno())
+            # Another name or an extended attribute would come along into the store.
+            if info.st_nlink > 1 or os.listxattr(stream.fileno()):
+                return self.put_file(path)
+            digest = Digest(hashlib.file_digest(stream, "sha256").hexdigest())
+            if not self._reuse(digest, info.st_size):
+                os.fchown(stream.fileno(), os.geteuid(), os.getegid())
+                os.fchmod(stream.fileno(), 0o644)
+                self._publish(stream.fileno(), path, digest, info.st_size)
+            return digest, info.st_size
+
     def put_file(self, path: str | bytes) -> tuple[Digest, int]:
         with open(path, "rb", buffering=0) as stream:
             size = os.fstat(stream.fileno()).st_size
@@ -72,13 +86,7 @@ class Blobs:
                 size += len(chunk)
             if hasher.hexdigest() != digest:
                 raise BadBlob(digest, damaged=True)
-            os.utime(fd, FIXED_TIMES)
-            try:
-                os.rename(staged, self.path(digest))
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(self.path(digest)), exist_ok=True)
-                os.rename(staged, self.path(digest))
-            self.bytes_added += size + _BLOCK
+            self._publish(fd, staged, digest, size)
         except BaseException:
             os.unlink(staged)
             raise
@@ -127,6 +135,15 @@ class Blobs:
 
     def contents(self, files: Sequence[File]) -> Generator[Iterable[bytes], None, None]:
         return (self.chunks(file.content) for file in files)
+
+    def _publish(self, fd: int, path: str | bytes, digest: Digest, size: int) -> None:
+        os.utime(fd, FIXED_TIMES)
+        try:
+            os.rename(path, self.path(digest))
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(self.path(digest)), exist_ok=True)
+            os.rename(path, self.path(digest))
+        self.bytes_added += size + _BLOCK
 
     def _reuse(self, digest: Digest, size: int) -> bool:
         try:

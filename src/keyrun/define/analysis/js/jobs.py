@@ -17,6 +17,8 @@ from keyrun.define.analysis.view import View, query
 
 MAX_INSTALLS = 4
 """For the builds and tests of one workspace. Linters use one more, of the whole lockfile."""
+MAX_REPEATED = 12
+"""Dependencies that those may install a second time. On vuejs/core, repeating more bought 2 points of hits."""
 
 _UNIT_SCRIPTS = ("test:unit", "test-unit", "unit", "test:node", "test-node")
 _CHECKS = {
@@ -103,15 +105,21 @@ def installs(view: View, root: str) -> Mapping[Job, tuple[Job, Wanted]]:
         if (wanted := _wanted(view, job)) is not None:
             groups.setdefault(frozenset(pair for pair in wanted if pair[1] not in siblings), []).append(job)
         if len(groups) > limit:
-            one, other = min(itertools.combinations(groups, 2), key=lambda pair: _cost_of_sharing(groups, *pair))
-            merged = groups.pop(one) + groups.pop(other)
-            groups.setdefault(one | other, []).extend(merged)
+            _merge_most_alike(groups)
+    while sum(map(len, groups)) - len(frozenset().union(*groups)) > MAX_REPEATED:
+        _merge_most_alike(groups)
     return {job: (min(listed, key=str), wanted) for wanted, listed in groups.items() for job in listed}
 
 
 @query
 def _wanted(view: View, job: Job) -> Wanted | None:
     return reach(view, job).wanted
+
+
+def _merge_most_alike(groups: dict[Wanted, list[Job]]) -> None:
+    one, other = min(itertools.combinations(groups, 2), key=lambda pair: _cost_of_sharing(groups, *pair))
+    merged = groups.pop(one) + groups.pop(other)
+    groups.setdefault(one | other, []).extend(merged)
 
 
 def _cost_of_sharing(groups: Mapping[Wanted, list[Job]], one: Wanted, other: Wanted) -> int:
