@@ -220,8 +220,8 @@ def small_disk(repo, tmp_path):
 @pytest.mark.parametrize("free_kib", [0, 40, 300, 1500, 3500, 5000])
 def test_a_full_disk_is_a_machine_failure_and_the_next_run_is_correct(small_disk, free_kib):
     repo, disk = small_disk
-    # It hides its own failed write, as careless scripts do.
-    repo.define("task(name='t', run='head -c 3M /dev/zero > out || true', outputs=['out'])")
+    # It hides its own failed write, as careless scripts do. The link makes the store need room for a copy.
+    repo.define("task(name='t', run='head -c 3M /dev/zero > out || true; ln out twin', outputs=['out'])")
     if free_kib != 40:
         repo.plan()
     with open(f"{disk}/filler", "wb") as filler:

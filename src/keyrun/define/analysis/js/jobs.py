@@ -106,7 +106,7 @@ def installs(view: View, root: str) -> Mapping[Job, tuple[Job, Wanted]]:
             groups.setdefault(frozenset(pair for pair in wanted if pair[1] not in siblings), []).append(job)
         if len(groups) > limit:
             _merge_most_alike(groups)
-    while sum(map(len, groups)) - len(frozenset().union(*groups)) > MAX_REPEATED:
+    while _repeated(groups) > MAX_REPEATED:
         _merge_most_alike(groups)
     return {job: (min(listed, key=str), wanted) for wanted, listed in groups.items() for job in listed}
 
@@ -114,6 +114,11 @@ def installs(view: View, root: str) -> Mapping[Job, tuple[Job, Wanted]]:
 @query
 def _wanted(view: View, job: Job) -> Wanted | None:
     return reach(view, job).wanted
+
+
+def _repeated(groups: Mapping[Wanted, list[Job]]) -> int:
+    names = [name for wanted in groups for name in {name for _, name in wanted}]
+    return len(names) - len(set(names))
 
 
 def _merge_most_alike(groups: dict[Wanted, list[Job]]) -> None:
