@@ -98,6 +98,118 @@ def test_files_that_tests_name_or_walk_are_inputs(go):
     assert go.moved_by({"named/more.go": package("named")}) == {"test:named", "test:walks"}
 
 
+def test_inputs_come_from_links_globs_and_the_helpers_that_a_test_calls(go):
+    go.write(
+        {
+            "go.mod": module("example.test/m", "replace ()"),
+            "common/linked.go": package("linked", "example.test/m/aid"),
+            "linked/l_test.go": with_test("linked"),
+            "aid/aid.go": package("aid", body='var Cases, _ = filepath.Glob("../cases/*.json")'),
+            "deep/user/u_test.go": with_test("user", "", "example.test/m/aid"),
+            "deep/cases/a.json": "",
+            "globs/g_test.go": with_test("globs", 'filepath.Glob("*/case.txt")'),
+            "globs/one/one.go": package("one"),
+        }
+    )
+    (go.path / "linked/linked.go").symlink_to("../common/linked.go")
+    assert "test:linked" in go.moved_by({"aid/more.go": package("aid")})
+    assert go.moved_by({"deep/cases/b.json": ""}) == {"test:deep/user"}
+    assert "test:globs" in go.moved_by({"globs/one/case.txt": ""})
+
+
+@pytest.mark.parametrize(
+    "listing", ['filepath.WalkDir(".", visit)', 'top := "./"; os.ReadDir(top)', "filepath.WalkDir(aid.Root(), visit)"]
+)
+def test_a_test_that_lists_its_folder_sees_the_packages_below_it(go, listing):
+    go.write(
+        {
+            "go.mod": module("example.test/m"),
+            "aid/aid.go": package("aid", body="func Root() string { d, _ := os.Getwd(); return filepath.Dir(d) }"),
+            "all/a_test.go": with_test("all", listing, *["example.test/m/aid"] * ("aid" in listing)),
+            "all/one/one.go": package("one"),
+        }
+    )
+    assert "test:all" in go.moved_by({"all/one/more.go": package("one")})
+
+
+def test_an_import_path_pattern_takes_in_the_modules_below_it(workspace):
+    workspace.write(
+        {
+            "go.work": "go 1.26\nuse ./a\nuse ./a/inner\nuse ./shared\n",
+            "a/inner/go.mod": module("example.test/a/inner"),
+        }
+    ).define("""
+        load("@keyrun//go:v1", "go_test")
+        go_test(name = "all", packages = ["example.test/a/..."], workdir = "a")
+    """)
+    assert workspace.moved_by({"a/inner/i_test.go": with_test("inner")}) == {"all"}
+
+
+def test_each_package_gets_the_verdict_that_go_test_gives_it(go):
+    fails = 't.Fatal("it ran")'
+    misprint = 'import "fmt"\nfunc main() { fmt.Printf("%d", "text") }'
+    go.write(
+        {
+            "go.mod": module("example.test/m", "ignore ./skipped", "ignore generated"),
+            "skipped/s.go": "not go",
+            "lib/generated/g.go": "not go",
+            "lib/lib.go": package("lib", body=misprint),
+            "lib/vendor/v_test.go": with_test("vendor", fails),
+            "cmd/main.go": package("main", body=misprint),
+            "plugin/p.go": package("main", body="func Run() {}"),
+            "native/n_test.go": "//go:build cgo\n\n" + with_test("native", fails),
+            "tagged/t_test.go": "//go:build slow\n\n" + with_test("tagged", fails),
+            "flagged/f_test.go": with_test("flagged", "if !*on { t.Fatal() }", "flag")
+            + 'var on = flag.Bool("on", false, "")',
+            "table/t.go": 'package table\n// #include "table.def"\nimport "C"\nvar A = int(C.ANSWER)\n',
+            "table/t_test.go": with_test("table", "if A != 42 { t.Fatal(A) }"),
+            "table/table.def": "#define ANSWER 42\n",
+        }
+    ).define("""
+        load("@keyrun//go:v1", "go_test")
+        discover()
+        go_test(name = "slow", packages = ["./tagged"], flags = ["-tags", "slow"])
+        go_test(name = "on", packages = ["./flagged"], flags = ["-args", "-on"])
+    """)
+    passing = ("warm:.", "build:plugin", "test:tagged", "test:table", "on")
+    failing = ("build:lib", "build:cmd", "test:lib/vendor", "test:native", "test:flagged", "slow")
+    assert go.run(status=1).each("status") == dict.fromkeys(passing, "PASSED") | dict.fromkeys(failing, "FAILED")
+    assert all("wrong type" in go.log(name) for name in ("build:lib", "build:cmd"))
+    assert all("it ran" in go.log(name) for name in ("test:lib/vendor", "test:native", "slow"))
+
+    go.write({"table/table.def": "#define ANSWER 43\n"}).run("test:table", status=1)
+    assert "t_test.go:4: 43" in go.log("test:table")
+
+
+def test_a_compiler_comes_with_cgo_in_a_constraint_or_a_replaced_module_and_with_the_race_detector(go):
+    go.write({"a/go.mod": module("a", "replace b => ../b"), "a/a_test.go": with_test("a"), "b/go.mod": module("b")})
+    go.define("""
+        load("@keyrun//go:v1", "go_test")
+        go_test(name = "found", workdir = "a")
+        BOTH = [toolchain("go@1.26"), toolchain("gcc")]
+        go_test(name = "with", workdir = "a", toolchains = BOTH)
+        go_test(name = "race", workdir = "a", flags = ["-race"])
+        go_test(name = "race-with", workdir = "a", flags = ["-race"], toolchains = BOTH)
+    """)
+    found = go.fingerprints()
+    assert found["found"] != found["with"]
+    assert found["race"] == found["race-with"]
+    for source in (package("b", "C"), "//go:build unix && cgo\n\npackage b\n"):
+        found = go.write({"b/b.go": source}).fingerprints()
+        assert found["found"] == found["with"]
+
+
+def test_code_that_names_the_vendor_folder_gets_the_real_manifest(go):
+    go.write(
+        {
+            "go.mod": module("example.test/m", "require example.test/lib v1.0.0"),
+            "vendor/modules.txt": "# example.test/lib v1.0.0\n## explicit\n",
+            "m_test.go": with_test("m", '_ = "vendor"'),
+        }
+    )
+    assert "test:." in go.moved_by({"go.mod": module("example.test/m", "require example.test/lib v1.1.0")})
+
+
 def test_manifests_as_people_save_them_plan_the_same_and_a_broken_one_gives_its_line(workspace):
     clean = workspace.keyrun("init", "--dry-run").text
     for path in ("go.work", "a/go.mod", "a/internal/x/x.go", ".go-version"):

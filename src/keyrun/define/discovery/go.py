@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from keyrun.define.analysis.go import rules as go
 from keyrun.define.analysis.go.modules import build_list
-from keyrun.define.analysis.go.sources import is_source, sources
+from keyrun.define.analysis.go.sources import has_tests, sources
 from keyrun.define.analysis.view import View
 from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains, task_name
 
@@ -29,10 +29,10 @@ def discover(view: View, scope: Scope) -> Iterator[Call | Note]:
         for package in packages:
             pattern = "." if package == module else f"./{package.removeprefix(module).lstrip('/')}"
             fields: dict[str, object]
-            if any(is_source(name) and name.endswith("_test.go") for name in view.children(package)):
+            if has_tests(view, package):
                 rule, fields = "go_test", {"name": task_name("test", package), "packages": [pattern]}
             elif sources(view, package, False).is_command:
-                rule, fields = "go_binary", {"name": task_name("build", package), "package": pattern}
-            else:
-                rule, fields = "go_build", {"name": task_name("build", package), "packages": [pattern]}
+                rule, fields = "go_binary", {"name": task_name("build", package), "package": pattern, "vet": True}
+            else:  # `go test` compiles and vets a package with no tests too
+                rule, fields = "go_test", {"name": task_name("build", package), "packages": [pattern], "kind": "build"}
             yield Call("go:v1", rule, fields | common, manifest)

@@ -3,19 +3,29 @@ load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "plac
 # No checkout is there to stamp, and a sealed task has nothing to download from.
 _ENV = {"GOFLAGS": "-buildvcs=false", "GOPROXY": "off"}
 
+_NEED_CGO = ("race", "msan", "asan", "race=true", "msan=true", "asan=true")
+
 def go_test(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
     # Without -count, go would replay results from its cache.
-    return _go_task(name, ["test", "-count=1"] + flags, packages, True, fields, kind = "test")
+    return _go_task(name, ["test", "-count=1"], flags, packages, True, fields, kind = "test")
 
 def go_vet(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
-    return _go_task(name, ["vet"] + flags, packages, True, fields, kind = "lint")
+    return _go_task(name, ["vet"], flags, packages, True, fields, kind = "lint")
 
 def go_build(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
-    return _go_task(name, ["build", "-o", "/dev/null"] + flags, packages, False, fields)
+    return _go_task(name, ["build", "-o", "/dev/null"], flags, packages, False, fields)
 
-def go_binary(name: str, *, package: str = ".", out: None | str = None, flags: list[str] = [], **fields) -> Task:
+def go_binary(
+        name: str,
+        *,
+        package: str = ".",
+        out: None | str = None,
+        flags: list[str] = [],
+        vet: bool = False,
+        **fields) -> Task:
     out = out or "bin/" + inspect("go.rules.command_name", fields.get("workdir", "."), package)
-    return _go_task(name, ["build", "-o", "/workspace/" + out] + flags, [package], False, fields, outputs = [out])
+    then = words(["go", "test", "-run=^$", package] + flags) if vet else ""
+    return _go_task(name, ["build", "-o", "/workspace/" + out], flags, [package], False, fields, then, outputs = [out])
 
 def go_warm_cache(name: str, **fields) -> Task:
     """Compiles the standard library and other people's code once, so that tasks which start together do not each."""
@@ -31,16 +41,22 @@ def go_warm_cache(name: str, **fields) -> Task:
         **_with_downloads(setup, setup["has_downloads"], fields)
     )
 
-def _go_task(name, command, packages, with_tests, fields, **own):
+def _go_task(name, command, flags, packages, with_tests, fields, then = "", **own):
     found = inspect("go.rules.packages", fields.get("workdir", "."), packages, with_tests, "deps" in fields)
     setup = inspect("go.rules.setup", found["module"])
-    fields = with_toolchains(fields, setup["toolchains"])
-    run = ["go"] + command + packages
-    if found["may_be_empty"] and len(packages) == 1 and not packages[0].endswith("...") and "outputs" not in own:
+    needs_compiler = "gcc" not in setup["toolchains"] and any([flag.lstrip("-") in _NEED_CGO for flag in flags])
+    fields = with_toolchains(fields, setup["toolchains"] + (["gcc"] if needs_compiler else []))
+
+    # All that follows -args, or a flag of the test's own, goes to the test.
+    arguments = packages + flags if command[0] == "test" else flags + packages
+    run = ["go"] + command + arguments
+    if then:
+        run = lines(words(run), then)
+    elif found["may_be_empty"] and len(packages) == 1 and not packages[0].endswith("...") and "outputs" not in own:
         # `go test ./...` passes over a package that is for other platforms, and so must its own task.
         run = lines(
-            "listed=$(go list %s 2>&1) || true" % words([flag for flag in command if flag.startswith("-tags=")] + packages),
-            'if grep -q "^package [^ ]*: build constraints exclude all" <<<"$listed"; then echo "$listed"; exit; fi',
+            "listed=$(%s 2>&1) || true" % words(["go"] + command + ["-n"] + arguments),
+            'if grep "^package [^ ]*: build constraints exclude all" <<<"$listed"; then exit; fi',
             words(run),
         )
     return rule_task(

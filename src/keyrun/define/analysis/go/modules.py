@@ -47,9 +47,11 @@ def directives(text: str, path: str) -> Directives:
                 raise formats.broken(path, f'unknown directive "{verb}"', number)
             if rest == ["("]:
                 block = verb, number
+            elif rest == ["(", ")"]:
+                continue
             elif len(rest) < _LEAST_WORDS[verb] or (verb == "replace" and "=>" not in rest[:-1]):
                 raise formats.broken(path, f'this "{verb}" is incomplete', number)
-            elif rest != ["(", ")"]:
+            else:
                 found.setdefault(verb, []).append(rest)
     if block:
         raise formats.broken(path, "this block is never closed", block[1])
@@ -67,6 +69,20 @@ def first(found: Directives, verb: str) -> str:
 def module_of(view: View, folder: str) -> str | None:
     manifests = found_upwards(view, folder, "go.mod")
     return manifests[0].rpartition("/")[0] if manifests else None
+
+
+@query
+def _ignored(view: View, module: str) -> tuple[str, ...]:
+    return tuple(words[0].rstrip("/") for words in read(view, module).get("ignore", ()))
+
+
+def is_ignored(view: View, folder: str) -> bool:
+    """By an `ignore` line: "./x" names one folder, and "x" any with that name."""
+    module = module_of(view, folder)
+    if module is None or module == folder:
+        return False
+    inside = f"./{folder.removeprefix(module).lstrip('/')}"
+    return any(inside == path or inside.endswith(f"/{path}") for path in _ignored(view, module))
 
 
 @query
@@ -120,6 +136,5 @@ def go_version(view: View, modules: BuildList) -> str:
 def without_requirements(view: View, module: str) -> str:
     """A go.mod for code that imports only its own module and the standard library."""
     found = read(view, module)
-    return "".join(
-        f"{verb} {' '.join(words)}\n" for verb in ("module", "go", "godebug") for words in found.get(verb, ())
-    )
+    kept = ("module", "go", "godebug", "ignore")
+    return "".join(f"{verb} {' '.join(words)}\n" for verb in kept for words in found.get(verb, ()))

@@ -6,11 +6,14 @@ from typing import NamedTuple
 from keyrun.define.analysis import mentions
 from keyrun.define.analysis.go import modules as go_modules
 from keyrun.define.analysis.go.modules import BuildList, build_list, module_of
-from keyrun.define.analysis.go.sources import is_source, sources
+from keyrun.define.analysis.go.sources import has_tests, included_names, is_source, sources
 from keyrun.define.analysis.inputs import FileSet, file_set, found_upwards, present, upwards, without
 from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.errors import DefinitionError
-from keyrun.model.files import FOLDER, SUBMODULE, join
+from keyrun.model.files import FOLDER, SUBMODULE, is_within, join
+
+_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".c", ".cc", ".cpp", ".cxx")
+"""A change to these reaches Go's cache: see execute/caches.py."""
 
 
 class Setup(NamedTuple):
@@ -27,15 +30,17 @@ class Packages(NamedTuple):
     needs_downloads: bool
     may_be_empty: bool
     may_use_cache: bool
-    """Go's cache does not notice a change to what assembly includes from another folder."""
+    """Go's cache does not notice a change to all that C and assembly can include."""
 
 
 @query
 def setup(view: View, folder: str) -> Setup:
     modules = build_list(view, _module(view, folder))
     everything = [sources(view, package, True) for member in modules.members for package in packages_in(view, member)]
+    replaced = (package for module in modules.local.values() for package in packages_in(view, module))
+    uses_cgo = any(found.wants_compiler for found in (*everything, *(sources(view, each, False) for each in replaced)))
     # Whether a downloaded module uses cgo cannot be seen from here, and without a compiler it may build a stub.
-    has_c = modules.has_downloads or modules.vendor or any("C" in found.imports for found in everything)
+    has_c = modules.has_downloads or modules.vendor or uses_cgo
     has_cpp = has_c and any(path.endswith((".cc", ".cpp", ".cxx")) for path in view.files(modules.root))
     programs = sorted({program for found in everything for program in found.programs})
     compilers = ["gcc"] * bool(has_c) + ["gxx"] * bool(has_cpp)
@@ -53,6 +58,7 @@ def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bo
     module = _module(view, workdir, workspace_too=True)
     modules = build_list(view, module)
     named = [folder for pattern in patterns for folder in _matching(view, modules, workdir, pattern)]
+    with_tests = with_tests and (has_deps or any(has_tests(view, folder) for folder in named))
     used = [(folder, with_tests) for folder in named]
     seen, external = set(named), has_deps
     for folder, tests_too in used:
@@ -62,14 +68,20 @@ def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bo
         seen |= imported
     paths = {path for folder, tests_too in used for path in _files(view, folder, tests_too)}
     may_be_empty = any(sources(view, folder, with_tests).may_be_empty for folder in named)
-    may_use_cache = all(path.rpartition("/")[0] == folder for folder in seen for path in _assembled(view, folder))
+    may_use_cache = not any(_includes_unseen(view, *package) for package in used)
 
+    if with_tests:  # code that a test calls runs in the test's folder
+        leaving = mentions.climbing(text for package in used[len(named) :] for text in sources(view, *package).literals)
+        paths.update(mentions.mentioned(view, leaving, named))
     if climbers := [package for package in used if sources(view, *package).climbs]:
         for folder, tests_too in {*used[: len(named)], *climbers}:
             paths.update(mentions.mentioned(view, sources(view, folder, tests_too).literals, upwards(folder)))
+        if any(sources(view, folder, with_tests).tests_list for folder in named):
+            paths.add(module)
     if any(sources(view, *package).uses_go or view.mode(package[0]) == SUBMODULE for package in used):
         paths.update(modules.local.values())
-    sees_manifest = not paths.isdisjoint(upwards(join(module, "go.mod")))
+    manifest_places = {*upwards(join(module, "go.mod")), *upwards(join(module, "vendor/modules.txt"))}
+    sees_manifest = not paths.isdisjoint(manifest_places)
     in_module = not modules.is_workspace and all(module_of(view, folder) == module for folder in seen)
     if in_module and not external and not sees_manifest:
         alone = {join(module, "go.mod"): go_modules.without_requirements(view, module)}
@@ -102,9 +114,14 @@ def packages_in(view: View, folder: str) -> tuple[str, ...]:
     entries = view.children(folder)
     found = [folder] if any(is_source(name) and mode != FOLDER for name, mode in entries.items()) else []
     for name, mode in entries.items():
-        hidden = name.startswith(("_", ".")) or name in ("testdata", "vendor", "node_modules")
-        if mode == FOLDER and not hidden and not view.mode(join(folder, f"{name}/go.mod")):
-            found += packages_in(view, join(folder, name))
+        below = join(folder, name)
+        if mode != FOLDER or name.startswith(("_", ".")) or name in ("testdata", "node_modules"):
+            continue
+        if not view.mode(f"{below}/go.mod") and not go_modules.is_ignored(view, below):
+            # A package may be called vendor. Only those below it are other people's.
+            found += (
+                [below] * any(map(is_source, view.children(below))) if name == "vendor" else packages_in(view, below)
+            )
     return tuple(found)
 
 
@@ -122,10 +139,14 @@ def _module(view: View, folder: str, workspace_too: bool = False) -> str:
 
 def _matching(view: View, modules: BuildList, workdir: str, pattern: str) -> Iterable[str]:
     stem = pattern.removesuffix("/...")
-    folder = resolve(workdir, stem) if stem.partition("/")[0] in (".", "..") else _local(view, modules, stem)
+    is_folder = stem.partition("/")[0] in (".", "..")
+    folder = resolve(workdir, stem) if is_folder else _local(view, modules, stem)
     found = () if folder is None else packages_in(view, folder)
     if stem == pattern:
         found = (folder,) if folder is not None and any(map(is_source, view.children(folder))) else ()
+    elif not is_folder:  # an import path takes in the modules below it
+        inner = (root for name, root in modules.local.items() if name != stem and is_within(name, stem))
+        found += tuple(package for root in inner for package in packages_in(view, root))
     if not found:
         hint = 'Write folders from workdir, such as "./api" or "./api/...".'
         raise DefinitionError("missing_input", f'"{pattern}" matches no Go package', hint)
@@ -171,6 +192,19 @@ def _assembled(view: View, folder: str) -> frozenset[str]:
         return frozenset()
     included = frozenset().union(*view.scanned(folder, (".s", ".h"), mentions.path_literals).values())
     return frozenset(mentions.mentioned(view, included, [folder]))
+
+
+@query
+def _includes_unseen(view: View, folder: str, with_tests: bool) -> bool:
+    if any(path.rpartition("/")[0] != folder or not path.endswith((".h", ".s")) for path in _assembled(view, folder)):
+        return True
+    if "C" not in sources(view, folder, with_tests).imports:
+        return False
+    suffixes, paths = (*_HEADERS, ".go", ".m", ".s", ".S"), _files(view, folder, with_tests)
+    folders = {path if view.is_folder(path) else path.rpartition("/")[0] for path in paths}
+    scans = (found for each in folders for found in view.scanned_below(each, suffixes, included_names).values())
+    names = {name for found in scans for name in found if not name.endswith(_HEADERS)}
+    return bool(names) and any(path.rpartition("/")[2] in names for each in folders for path in view.files(each))
 
 
 def _not_its_own(view: View, folder: str, with_tests: bool) -> Iterator[str]:
