@@ -1,5 +1,6 @@
 """oci_image and Dockerfiles, with the real buildah, skopeo and crane, and a registry on loopback."""
 
+import hashlib
 import io
 import json
 import subprocess
@@ -7,9 +8,10 @@ import tarfile
 
 import pytest
 
+from keyrun.toolchains.host import host_platform
 from tests.e2e.test_oci import registry, shell_layer  # noqa: F401
 from tests.support.prepare import CACHE
-from tests.support.servers import serve
+from tests.support.servers import serve, tar
 
 LOAD = 'load("@keyrun//oci:v1", "dockerfile_image", "oci_image")\n'
 
@@ -146,6 +148,40 @@ CMD ["cat", "/made"]
     repo.write({"docker/Dockerfile": dockerfile.replace("test -s /made", "echo it broke && false")})
     assert repo.run(status=1).task("image:docker")["status"] == "FAILED"
     assert "it broke" in repo.log("image:docker")
+
+
+@pytest.mark.parametrize(
+    "steps", ["COPY a src/**.txt /to/", "ONBUILD COPY src /to\nFROM first", "ARG D=src\nFROM first\nCOPY ${D:-a} /to/"]
+)
+def test_no_file_that_docker_would_copy_is_left_out(locked, steps):
+    repo = locked.write({"Dockerfile": f"FROM scratch AS first\nCOPY a /\n{steps}\n", "a": "", "src/b.txt": "b"})
+    repo.run()
+    assert Image(repo, "image:.", "image").files["to/b.txt"] == b"b"
+
+
+def test_a_base_that_copies_on_build_needs_its_files_listed(locked, registry, tmp_path):  # noqa: F811
+    layer = tar({"own": b""})
+    config = {"os": "linux", "architecture": host_platform().partition("/")[2], "config": {"OnBuild": ["COPY . /to"]}}
+    config["rootfs"] = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]}
+    saved = {"manifest.json": b'[{"Config": "c.json", "Layers": ["l.tar"]}]', "c.json": json.dumps(config).encode()}
+    (tmp_path / "saved.tar").write_bytes(tar(saved | {"l.tar": layer}))
+    registry.crane("push", tmp_path / "saved.tar", f"{registry.address}/base:1")
+    repo = locked.write({"Dockerfile": f"FROM {registry.address}/base:1\n", "src/a": "a"})
+    repo.run(status=1)
+    assert '"ONBUILD COPY . /to"' in repo.log("image:.")
+    repo.define(f'{LOAD}dockerfile_image(name = "app", inputs = ["src"])').run()
+    assert Image(repo, "app", "app").files == {"to/src/a": b"a"}
+
+
+def test_bases_are_never_taken_for_each_other(locked, registry):  # noqa: F811
+    for name in ("my/app", "my-app"):
+        registry.push(name, {"name": name.encode()})
+    steps = f"COPY --from={registry.address}/my/app:1 /name /a\nCOPY --from={registry.address}/my-app:1 /name /b\n"
+    repo = locked.write({"Dockerfile": f"FROM scratch\n{steps}"})
+    repo.run()
+    assert Image(repo, "image:.", "image").files == {"a": b"my/app", "b": b"my-app"}
+    repo.write({"Dockerfile": "FROM --platform=linux/arm64 one AS a\nFROM one\nCOPY --from=a /x /x\n"})
+    assert "more than one --platform" in repo.keyrun("plan", status=2).stderr
 
 
 def test_run_steps_reach_listed_hosts_through_the_proxy(locked, system, tmp_path):

@@ -25,6 +25,8 @@ def sources(text, **arguments):
         'FROM scratch\nRUN echo "<<A" $((1 << 2)) <<<x\nCOPY a /to\nRUN --mount=type=bind,src=b,target=/b true\n',
         "ARG ONE=a\nFROM scratch AS s\nENV TWO b\nFROM s\nARG ONE\nCOPY ${ONE} ${TWO:-c} /to\n",
         "FROM scratch AS no\nCOPY no /\nFROM scratch AS Used\nCOPY b /\nFROM scratch\nCOPY a /\nCOPY --from=used x /",
+        "FROM scratch AS s\nARG ONE=a\nFROM s\nCOPY ${ONE:-no} b /to\n",
+        "FROM scratch AS s\nONBUILD COPY --link b /\nFROM s AS t\nFROM t\nCOPY a /\nONBUILD ADD no /\n",
     ],
 )
 def test_spellings_of_the_same_sources(text):
@@ -33,8 +35,10 @@ def test_spellings_of_the_same_sources(text):
 
 def test_bases_follow_arguments_and_the_target():
     text = "ARG V=1\nFROM one:$V AS first\nFROM --platform=linux/arm64 two-$TARGETARCH\nCOPY --from=three:3 a b\n"
-    assert [stage.images for stage in stages(text)] == [{"two-amd64": "linux/arm64", "three:3": ""}]
-    assert [stage.images for stage in stages(text, "first", V="2")] == [{"one:2": ""}]
+    assert [stage.images for stage in stages(text)] == [[("two-amd64", "linux/arm64"), ("three:3", "")]]
+    assert [stage.images for stage in stages(text, "first", V="2")] == [[("one:2", "")]]
+    for flag, platform in {"$ON": "linux/arm64", "$BUILDPLATFORM": "", "linux/$TARGETARCH": ""}.items():
+        assert stages(f"ARG ON=linux/arm64\nFROM --platform={flag} one")[0].images == [("one", platform)]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +62,8 @@ def test_variables(word, expanded):
         ("# escape=x\nFROM a", 1),
         ("\nCOPY a b\nFROM a", 2),
         ("FROM a b", 1),
+        ("FROM a\nONBUILD FROM b", 2),
+        ("FROM a\nONBUILD", 2),
         ("FROM a\nRUN x \\\n y\nnonsense", 4),
         ("FROM a\n\nRUN <<END\nnever\n", 3),
     ],

@@ -7,6 +7,7 @@ to the calls that change owners and users. Package managers then work, and every
 import ctypes
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -32,6 +33,7 @@ _ALLOW, _SUCCEED = 0x7FFF0000, 0x50000
 _SHOWN = "/run/keyrun"
 """Where RUN steps find keyrun's files."""
 _PLACEHOLDER = "\nARG KEYRUN_VARIABLES\n"
+_TAKES_FILES = re.compile(r"\s*(?:(?:ADD|COPY)\s(?!.*--from=)|RUN\s.*--mount=(?!\S*(?:type=(?!bind)|from=)))", re.I)
 _FOR_CLIENTS = ("proxy", "registry", "index_url", "timeout", "npm_config", "yarn_")
 
 
@@ -125,6 +127,14 @@ def buildah(command: str, *arguments: str, quiet: bool = False) -> str:
     return done.stdout.strip() if quiet else ""
 
 
+def check_triggers(name: str, folder: Path) -> None:
+    """`ONBUILD COPY . /app` would pass with only the files that the Dockerfile's own steps take."""
+    digest = json.loads((folder / "manifest.json").read_bytes()).get("config", {}).get("digest")
+    config = json.loads((folder / digest.partition(":")[2]).read_bytes()) if digest else {}
+    for trigger in filter(_TAKES_FILES.match, (config.get("config") or {}).get("OnBuild") or ()):
+        sys.exit(f'keyrun: {name} has "ONBUILD {trigger}"; give dockerfile_image() the files that it takes as inputs')
+
+
 def context_folder(path: str) -> Path:
     """Leaves keyrun's own folder out of a context that is the whole repository."""
     if path:
@@ -150,6 +160,8 @@ def build(spec: dict[str, Any]) -> None:
     flags += [f"--volume={WORK}/shown:{_SHOWN}:ro"]
     for name, folder in spec["bases"].items():
         kind = "oci" if (WORKSPACE / folder / "index.json").exists() else "dir"
+        if kind == "dir" and name in spec["parents"]:
+            check_triggers(name, WORKSPACE / folder)
         image = buildah("pull", "--quiet", f"{kind}:{WORKSPACE}/{folder}", quiet=True)
         if "@" in name:  # it cannot be a tag, and FROM is matched with contexts before its arguments are put in
             spellings = {name, *(written for written, meant in spec["spellings"] if meant == name)}

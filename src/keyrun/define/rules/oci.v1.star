@@ -83,6 +83,7 @@ def dockerfile_image(
         "build_args": build_args,
         "bases": {written: folder for written, (_, folder) in images.items()},
         "spellings": found["spellings"],
+        "parents": [] if fields.get("inputs") else found["parents"],
         "sets_owners": found["sets_owners"],
     }
     return _image_task(
@@ -113,7 +114,9 @@ def _image_task(name, program, spec, inputs, fields, **own):
 
 def _pull(base, level, hosts, fields):
     """Gives the task and its output. skopeo's own format keeps a Docker image's ONBUILD and SHELL."""
-    folder = OUT + "/bases/" + _plain(base["written"][-200:] + " " + base["platform"])
+
+    # The number keeps apart names that differ only in their punctuation.
+    folder = OUT + "/bases/%s-%d" % (_plain(base["written"][-200:] + " " + base["platform"]), hash(base["written"]))
     flags = ["--override-" + flag + "=" + part for flag, part in zip(["os", "arch", "variant"], base["platform"].split("/")) if part]
     flags += ["copy", "--quiet", "--remove-signatures", "--retry-times=2"] + (["--src-tls-verify=false"] if base["is_loopback"] else [])
     reference, at, digest = base["written"].partition("@")

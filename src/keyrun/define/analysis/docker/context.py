@@ -74,7 +74,8 @@ def taken(view: View, context: str, ignore: str | None, source: str) -> Taken:
 def _matches(view: View, context: str, source: str) -> list[str]:
     whole = join(context, source) if source else context
     found = [path] if (path := present(view, whole) if whole else "") is not None else []
-    if has_wildcard(source) and (pattern := _compiled(source)):
+    # In a source, `**` within a name is a plain `*`, and with --parents it crosses folders.
+    if has_wildcard(source) and (pattern := _compiled(source, anywhere=True)):
         fixed = posixpath.dirname(_WILDCARD.split(source)[0])
         folder = join(context, fixed) if fixed else context
         below = {above for path in view.files(folder) for above in upwards(path) if is_within(above, folder)}
@@ -86,13 +87,14 @@ def _matches(view: View, context: str, source: str) -> list[str]:
     return [path for path in found if not is_within(path, FOLDER_NAME)]
 
 
-def _compiled(pattern: str) -> re.Pattern[str] | None:
+def _compiled(pattern: str, *, anywhere: bool = False) -> re.Pattern[str] | None:
     parts = []
     for token in _TOKEN.finditer(pattern):
         if token[0] in ("[", "\\"):
             return None
         if token[0].startswith("**"):
-            parts.append(".*" if token.end() == len(pattern) or token.span() == (0, 2) else "(?:.*/)?")
+            is_open = token.end() == len(pattern) or (token[0] == "**" and (anywhere or not token.start()))
+            parts.append(".*" if is_open else "(?:.*/)?")
         elif token[0].startswith("["):
             parts.append(f"[{_IN_CLASS.sub(lambda match: re.escape(match[0][-1]), token[0][1:-1])}]")
         else:

@@ -26,6 +26,8 @@ class Build(NamedTuple):
     context: str
     bases: tuple[oci.Base, ...]
     spellings: Arguments
+    parents: tuple[str, ...]
+    """The bases that a stage starts from, unless the whole context is an input: their ONBUILD may copy from it."""
     steps_fetch: bool
     needs_secrets: bool
     sets_owners: bool
@@ -44,19 +46,23 @@ def build(view: View, file: str, context: str | None, target: str, arguments: Ar
     generated = {path: "" for item in found for path in item.stand_ins}
     generated[f"{_OWN}/Dockerfile"] = _with_placeholders(view, file)
     generated[f"{_OWN}/ignore"] = view.text(ignore) if ignore else ""
-    images = {name: platform for stage in stages for name, platform in stage.images.items()}
+    used = sorted({image for stage in stages for image in stage.images})
+    images = dict(used)
     scripts = (script for stage in stages for script in stage.scripts)
     mistake = None
     if not stages:
         mistake = f'it has no stage "{target}"'
     elif not all(map(oci.is_reference, images)):
         mistake = "the name of a base image is not valid, or needs an argument that has no default"
+    elif twice := [name for name, platform in used if platform != images[name]]:
+        mistake = f'it takes "{twice[0]}" with more than one --platform'
     return Build(
         file_set(view, (path for item in found for path in item.paths), generated),
         _OWN,
         context,
         () if mistake else tuple(oci.base(view, name, platform) for name, platform in sorted(images.items())),
         tuple(sorted({stage.origin for stage in stages if "@" in stage.origin[1]})),
+        () if "." in map(posixpath.normpath, sources) else tuple(sorted({s.origin[1] for s in stages} & images.keys())),
         any(stage.adds_remote for stage in stages) or any(may_fetch(s, has_base=bool(images)) for s in scripts),
         any(stage.needs_secrets for stage in stages),
         bool(stages) and stages[0].sets_owners,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from keyrun.define.analysis.docker.syntax import UNKNOWN, Dockerfile, Instruction, expand
 
 _REMOTE = re.compile(r"(?:https?|git|ssh)://|git@")
+_AUTOMATIC = re.compile(r"(?:BUILD|TARGET)(?:PLATFORM|OS|ARCH|VARIANT)")
 _SEPARATOR = re.compile(r"[;|\n(`]|(?<![<>])&")
 _ASSIGNMENTS = re.compile(r"^(?:\s*(?:\w+=\S*|if|then|else|elif|do|while|!|\{)(?=\s|$))*")
 _OFFLINE = re.compile(
@@ -24,8 +25,11 @@ class Stage:
     origin: tuple[str, str]
     """What follows FROM, before and after its arguments are put in."""
     env: dict[str, str] = field(default_factory=dict)
+    args: dict[str, str] = field(default_factory=dict)
+    triggers: list[Instruction] = field(default_factory=list)
+    """What ONBUILD leaves for the stages that start from this one."""
     stages: list["Stage"] = field(default_factory=list)
-    images: dict[str, str] = field(default_factory=dict)
+    images: list[tuple[str, str]] = field(default_factory=list)
     """References as written, each with the platform that it insists on, if any."""
     sources: list[tuple[str, ...]] = field(default_factory=list)
     """By instruction: paths and patterns in the context."""
@@ -40,12 +44,16 @@ def needed_stages(file: Dockerfile, given: Mapping[str, str], target: str, proce
     platform = {"PLATFORM": f"linux/{processor}", "OS": "linux", "ARCH": processor, "VARIANT": ""}
     global_args = {side + name: value for side in ("BUILD", "TARGET") for name, value in platform.items()}
     stages: list[Stage] = []
-    args = global_args
-    for instruction in file.instructions:
+    args, pending = global_args, list(reversed(file.instructions))
+    while pending:
+        instruction = pending.pop()
         variables = args | stages[-1].env if stages else args
         if instruction.keyword == "FROM":
             stages.append(_start(instruction, global_args, stages))
-            args = {}
+            args = stages[-1].args
+            pending += [trigger for parent in stages[-1].stages for trigger in reversed(parent.triggers)]
+        elif instruction.trigger:
+            stages[-1].triggers.append(instruction.trigger)
         elif instruction.keyword == "ARG":
             for name, has_default, default in (word.partition("=") for word in instruction.words):
                 value = given.get(name, expand(default, variables) if has_default else global_args.get(name))
@@ -70,10 +78,11 @@ def may_fetch(script: str, *, has_base: bool) -> bool:
 def _start(instruction: Instruction, global_args: Mapping[str, str], earlier: list[Stage]) -> Stage:
     words = instruction.words
     stage = Stage(words[2].lower() if len(words) == 3 else None, (words[0], expand(words[0], global_args)))
-    platform = next((value for value in instruction.flag("platform") if "$" not in value), "")
-    _use(stage, stage.origin[1], earlier, expand(platform, {}))
+    chosen = {name: value for name, value in global_args.items() if not _AUTOMATIC.fullmatch(name)}
+    platforms = (expand(value, chosen) for value in instruction.flag("platform"))
+    _use(stage, stage.origin[1], earlier, next((value for value in platforms if UNKNOWN not in value), ""))
     for parent in stage.stages:
-        stage.env, stage.sets_owners = dict(parent.env), parent.sets_owners
+        stage.env, stage.args, stage.sets_owners = dict(parent.env), dict(parent.args), parent.sets_owners
     return stage
 
 
@@ -82,7 +91,7 @@ def _use(stage: Stage, name: str, earlier: list[Stage], platform: str = "") -> N
     if named:
         stage.stages.append(named[-1])
     elif name != "scratch":
-        stage.images[name or UNKNOWN] = platform
+        stage.images.append((name or UNKNOWN, platform))
 
 
 def _follow(

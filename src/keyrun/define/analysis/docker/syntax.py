@@ -28,6 +28,8 @@ class Instruction(NamedTuple):
     """What follows the flags, on one line."""
     heredocs: tuple[str, ...]
     last_line: int
+    trigger: "Instruction | None" = None
+    """What follows ONBUILD."""
 
     @property
     def exec_form(self) -> list[str] | None:
@@ -103,12 +105,9 @@ def _instructions(lines: list[str], escape: str, path: str) -> Iterator[tuple[in
         while line.rstrip(" \t").endswith(escape):
             parts.append(line.rstrip(" \t")[:-1])
             last, line = next(meaningful, (len(lines), ""))
-        keyword, text = [*"".join([*parts, line]).strip().split(None, 1), "", ""][:2]
-        flags, heredocs = [], []
-        while match := _FLAG.match(text):
-            flags.append((match[1], match[2] or ""))
-            text = text[match.end() :]
-        if keyword.upper() in ("ADD", "COPY", "ONBUILD", "RUN"):
+        keyword, flags, text = _split("".join([*parts, line]))
+        heredocs = []
+        if keyword in ("ADD", "COPY", "ONBUILD", "RUN"):
             # `<< END` may as well be arithmetic, so it counts only if such a line follows.
             for spaced in _SPACED_HEREDOC.finditer(text):
                 if spaced[3] in (later.lstrip("\t") for later in lines[last:]):
@@ -122,7 +121,17 @@ def _instructions(lines: list[str], escape: str, path: str) -> Iterator[tuple[in
                 else:
                     raise broken(path, f"the here-document never ends with {end}", first)
                 heredocs.append("\n".join(body))
-        yield first, Instruction(keyword.upper(), tuple(flags), text, tuple(heredocs), last)
+        trigger = Instruction(*_split(text), tuple(heredocs), last) if keyword == "ONBUILD" else None
+        yield first, Instruction(keyword, flags, text, tuple(heredocs), last, trigger)
+
+
+def _split(line: str) -> tuple[str, tuple[tuple[str, str], ...], str]:
+    keyword, text = [*line.strip().split(None, 1), "", ""][:2]
+    flags = []
+    while match := _FLAG.match(text):
+        flags.append((match[1], match[2] or ""))
+        text = text[match.end() :]
+    return keyword.upper(), tuple(flags), text
 
 
 def _problem(instruction: Instruction, has_stage: bool) -> str | None:
@@ -135,4 +144,6 @@ def _problem(instruction: Instruction, has_stage: bool) -> str | None:
         return "FROM takes an image, and may end in AS NAME"
     if keyword in ("ADD", "COPY") and len(words) < 2:
         return f"{keyword} takes a source and a destination"
-    return None
+    if instruction.trigger and instruction.trigger.keyword in ("FROM", "MAINTAINER", "ONBUILD"):
+        return f"{instruction.trigger.keyword} cannot follow ONBUILD"
+    return instruction.trigger and _problem(instruction.trigger, has_stage)
