@@ -70,6 +70,19 @@ def test_cgo_sees_a_change_to_a_header_outside_its_package(repo):
     assert repo.write({"include/a.h": "2"}).shell(script, fields) != first
 
 
+def test_cgo_sees_a_change_to_what_it_includes_whatever_its_ending(locked):
+    main = 'package main\n\n// #include "../shared/all.def"\nimport "C"\n\nfunc main() { println(C.N) }\n'
+    repo = locked.write({"go.mod": "module app\n", "p/p.go": main, "shared/all.def": '#include "table"\n'})
+    script, fields = (
+        'echo "$CGO_CPPFLAGS"; go run ./p',
+        GO.replace("toolchains = [", 'toolchains = [toolchain("gcc"), '),
+    )
+    first = repo.write({"shared/table": "#define N 1\n"}).shell(script, fields)
+    assert first.endswith("\n1\n")
+    assert repo.write({"shared/notes": ""}).shell(script, fields) == first
+    assert repo.write({"shared/table": "#define N 2\n"}).shell(script, fields).endswith("\n2\n")
+
+
 def test_entries_come_from_tasks_that_ended_by_themselves_and_stay_while_one_runs(locked):
     repo = locked
     junk = f"cd $SCCACHE_DIR; echo > server.lock; ln -s /etc/hostname a/b/{'d' * 64}; rm -f a/b/{'a' * 64}; false"

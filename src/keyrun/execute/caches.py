@@ -5,14 +5,16 @@ Every input has the same time, so whatever a tool remembers about a file by its 
 
 import hashlib
 import os
+import posixpath
 import re
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 
+from keyrun.execute.workspace import Part
 from keyrun.model import contract
-from keyrun.model.files import File
+from keyrun.model.files import EXECUTABLE, FILE, File, path_text
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.task import Cache
 from keyrun.plan.manifest import Manifest
@@ -33,6 +35,7 @@ _ENTRIES: dict[Cache, re.Pattern[str]] = {
 _GO_INDEX = b"go index v"
 _END_OF_TIME_NS = 2**63 - 1
 _C_FILES = (".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".c", ".cc", ".cpp", ".cxx")
+_INCLUDED = re.compile(rb"""(?:include(?:_next)?|import|embed|incbin)[ \t]*\\?["<]([^"<>\\\n]+)|-include[ =]?(\S+)""")
 
 
 class TaskCaches:
@@ -53,7 +56,7 @@ class TaskCaches:
             self.mounts.append(Mount(_place(cache), own, copy.folder if has_overlays else None))
             self._used[cache] = copy, own
 
-    def env(self, declared: Mapping[str, str], files: Iterable[File]) -> dict[str, str]:
+    def env(self, declared: Mapping[str, str], parts: Sequence[Part]) -> dict[str, str]:
         """What to put over the task's own variables."""
         env = {_VARIABLES[cache]: _place(cache) for cache in self._used}
         if "ccache" in self._used:
@@ -63,7 +66,7 @@ class TaskCaches:
             # Go's index of a folder's imports goes by its files' times and sizes.
             env["GODEBUG"] = ",".join(filter(None, (declared.get("GODEBUG"), "goindex=0")))
             # Go hashes cgo's flags, but not what it includes from outside the package.
-            if c_files := sorted(file[:3] for file in files if file.path.endswith(_C_FILES)):
+            if c_files := sorted(file[:3] for file in _seen_by_c(parts)):
                 flag = f"-DKEYRUN_C_FILES={digest_of(canonical_json(c_files))[:32]}"
                 env["CGO_CPPFLAGS"] = f"{declared.get('CGO_CPPFLAGS', '')} {flag}".lstrip()
         return env
@@ -80,6 +83,32 @@ class TaskCaches:
 
 def _place(cache: Cache) -> str:
     return f"{contract.OWN_FILES}/{cache}"
+
+
+def _seen_by_c(parts: Sequence[Part]) -> list[File]:
+    """C and C++ files, and files with any other ending whose names these or cgo's comments include."""
+    unread = [([file for file in files if file.mode in (FILE, EXECUTABLE)], contents) for files, contents in parts]
+    names: set[str] = set()
+
+    def is_seen(file: File) -> bool:
+        return file.path.endswith(_C_FILES) or posixpath.basename(file.path) in names
+
+    known = -1
+    while known < len(names):
+        known = len(names)
+        for files, contents in unread:
+            # Downloaded modules are large, and Go's cache tells their versions apart.
+            sources = [file for file in files if "@v" not in file.path and (is_seen(file) or file.path.endswith(".go"))]
+            if not sources:
+                continue
+            files[:] = set(files).difference(sources)
+            with closing(contents(sources)) as texts:
+                for file, chunks in zip(sources, texts, strict=True):
+                    text = b"".join(chunks)
+                    if not file.path.endswith(".go") or b'"C"' in text:
+                        found = (path_text(quoted or flag) for quoted, flag in _INCLUDED.findall(text))
+                        names.update(map(posixpath.basename, found))
+    return [file for files, _ in parts for file in files if file.content and is_seen(file)]
 
 
 def _prime_go(folder: str) -> None:

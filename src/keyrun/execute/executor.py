@@ -167,7 +167,7 @@ class Executor:
             job, link = self._open_network().connect(job, work.manifest, parts, cleanup)
         caches = TaskCaches(self._store, self._sandbox, work.manifest, folder, cleanup)
         env = {**job.env, **extra_env, **dict(recipe.env)}
-        env |= caches.env(dict(recipe.env), (file for files, _ in parts for file in files))
+        env |= caches.env(dict(recipe.env), parts)
         return _Prepared(replace(job, env=env, mounts=[*job.mounts, *caches.mounts]), caches, link)
 
     def _open_network(self) -> "Network":
