@@ -227,6 +227,21 @@ def test_the_machines_own_proxy_carries_the_fetch(machine, monkeypatch):
     assert site.requests == []
 
 
+def test_a_demand_to_log_in_is_the_machines_fault(machine, monkeypatch):
+    outer, index = machine.serve(Site()), machine.serve(Pypi())
+    index.redirects["/simple/lib/"], index.files["/login"] = "/login?next=/simple/lib/", b'<a href="/help">Help</a>'
+    index.redirects["/simple/empty/"], index.files["/moved/Empty/"] = "/moved/Empty/", b'<a href="../">Up</a>'
+    monkeypatch.setenv("PIP_INDEX_URL", index.index)
+    task = machine.task()
+    assert (task.get("/pypi/simple/empty/")[0], task.get("/pypi/simple/lib/")[0]) == (404, 424)
+
+    site, outer.status = machine.serve(Site()), 407
+    monkeypatch.setenv("HTTP_PROXY", outer.url)
+    task = machine.task(hosts=[site.host])
+    task.get(f"{site.url}/file")
+    assert "answered 407" in task.account().outage
+
+
 @pytest.mark.parametrize(
     ("path", "text", "target", "said"),
     [
@@ -234,6 +249,8 @@ def test_the_machines_own_proxy_carries_the_fetch(machine, monkeypatch):
         (".config/pip/pip.conf", "[global]\nindex-url = file:///hush\n", "/pypi/simple/a/", "not an http"),
         (".config/uv/uv.toml", "\nindex-url = hush\n", "/pypi/simple/a/", "uv.toml:2"),
         (".cargo/credentials.toml", "token = hush\n", "/crates/1/a", "credentials.toml:1"),
+        (".cargo/config.toml", '[registries]\nown = "hush"\n', "/crates/1/a", "not laid out"),
+        (".config/uv/uv.toml", '[[index]]\nname = "hush"\n', "/pypi/simple/a/", "not laid out"),
         (".config/go/env", "GOPROXY=direct\n", "/go/a.test/@v/list", "names no proxy"),
         (".npmrc", "registry=http://SITE/hush/\n", "/npm/a", "answered 500"),
         (".npmrc", "registry=http://SITE\n//SITE/:_authToken=hush\0\n", "/npm/a", "HTTP forbids"),

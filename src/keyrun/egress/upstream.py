@@ -78,7 +78,7 @@ class Upstream:
         while True:
             try:
                 response = self._exchange(method, url, headers, body)
-                if response.status < 500 and response.status not in (408, 429):
+                if response.status < 500 and response.status not in (407, 408, 429):  # 407 is from a proxy
                     return response
                 response.body.close()
                 problem = f"answered {response.status}"

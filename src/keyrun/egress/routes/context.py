@@ -22,7 +22,8 @@ class Context(NamedTuple):
 
 
 def no_upstream(setting: str, client: str) -> Unavailable:
-    return Unavailable(f"this machine sets no {setting}, and the task has no {client} to ask for the usual one")
+    problem = f"this machine sets no {setting}, and the task has no {client} to ask for the usual one"
+    return Unavailable(f"{problem}; set it, or add that client to the task's toolchains")
 
 
 @contextmanager

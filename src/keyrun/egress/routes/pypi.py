@@ -174,6 +174,9 @@ class Pypi:
                 return {}
             with reading(index.url):
                 base, entries = simple_pages.read(page)
+                has_files = any(simple_pages.name_and_version(entry["filename"])[0] for entry in entries)
+                if not has_files and canonicalize_name(file_name(page.url.rstrip("/"))) != name:
+                    raise ValueError("it led to another page, such as a login form")
                 return {entry["filename"]: _Listed(entry, base, index) for entry in entries if entry["filename"]}
 
         return self._listings.get((index, name), read)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from keyrun.egress.messages import BadSetting
-from keyrun.egress.settings.common import Registry, home, read_toml, registry
+from keyrun.egress.settings.common import Registry, home, laid_out, read_toml, registry
 
 
 def cargo_file(name: str) -> dict[str, Any]:
@@ -14,6 +14,7 @@ def cargo_file(name: str) -> dict[str, Any]:
 
 
 class CargoSettings:
+    @laid_out("config.toml or credentials.toml for cargo")
     def __init__(self) -> None:
         config, credentials = cargo_file("config"), cargo_file("credentials")
         self._sources = config.get("source", {})
@@ -30,6 +31,7 @@ class CargoSettings:
         }
         self.named = {name: self._sparse(name, url) for name, url in self._indexes.items() if url[:7] == "sparse+"}
 
+    @laid_out("config.toml for cargo")
     def replacement(self) -> Registry | None:
         """What stands in for the default registry."""
         chain = ["crates-io"]

@@ -5,6 +5,8 @@ import os
 import re
 import tomllib
 from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -82,6 +84,15 @@ def read_toml(path: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         line = re.search(r"line (\d+)", str(error))
         raise unreadable(path, int(line[1]) if line else None) from None
+
+
+@contextmanager
+def laid_out(what: str) -> Iterator[None]:
+    """Around the use of settings that parse, but may have a value of the wrong type or lack one."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError):
+        raise BadSetting(f"this machine's {what} is not laid out as its client reads it") from None
 
 
 def unreadable(path: str, line: int | None) -> BadSetting:

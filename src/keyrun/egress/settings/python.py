@@ -10,6 +10,7 @@ from keyrun.egress.settings.common import (
     basic,
     config_home,
     home,
+    laid_out,
     read_text,
     read_toml,
     registry,
@@ -54,6 +55,7 @@ def pip_indexes() -> Indexes:
     return Indexes(default, tuple(extra), first_wins=False)
 
 
+@laid_out("uv.toml")
 def uv_indexes() -> Indexes:
     env = os.environ
     defaults = [_named(env[name]) for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL") if env.get(name)]
@@ -69,6 +71,7 @@ def uv_indexes() -> Indexes:
     return Indexes(defaults[0] if defaults else None, tuple(extra), first_wins=True)
 
 
+@laid_out("uv.toml")
 def uv_explicit_indexes() -> list[Registry]:
     """uv asks these only for the packages that a project ties to them."""
     indexes = (index for path in _uv_files() for index in read_toml(path).get("index", ()))
