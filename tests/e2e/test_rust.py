@@ -5,6 +5,7 @@ import pytest
 from tests.support.registries import registries
 
 TEST = "#[test] fn it() {}\n"
+NOTES = 'notes.path = "../notes"'
 
 
 def crate(name, *lines, version="version.workspace = true"):
@@ -145,6 +146,86 @@ def test_a_test_that_looks_at_the_workspace_gets_the_real_one(workspace):
     }"""
     workspace.write({"crates/app/tests/looks.rs": looks}).run("test:crates/app")
     assert "test:crates/app" in workspace.moved_by({"crates/notes/src/more.rs": ""})
+
+
+def test_a_library_is_compiled_again_where_its_sources_differ(workspace):
+    workspace.write(
+        {
+            "crates/base/build.rs": 'fn main() { std::fs::write("src/made.rs", "").unwrap() }',
+            "crates/base/src/lib.rs": "mod made; pub fn answer() -> u32 { 42 }",
+        }
+    ).run("test:crates/app")
+
+    (workspace.path / "crates/base/build.rs").unlink()
+    workspace.write({"crates/base/src/made.rs": ""}).define("""
+        load("@keyrun//rust:v1", "cargo_test")
+        discover()
+        LIB = "crates/base/src/lib.rs"
+        task(name = "generate", run = "sed -i s/42/43/ " + LIB, inputs = [LIB], outputs = [LIB])
+        cargo_test(name = "written", crate = "crates/app", deps = ["generate"])
+        override("test:crates/app", extra_deps = ["generate"])
+    """)
+    workspace.run("written", "test:crates/app", status=1)
+    assert all("left: 43" in workspace.log(name) for name in ("written", "test:crates/app"))
+
+
+def test_a_crate_of_the_real_workspace_runs_its_own_tests_with_the_workspaces_features(workspace):
+    workspace.write(
+        {
+            "crates/base/Cargo.toml": crate("base", "[features]", "fancy = []", "[dev-dependencies]", NOTES),
+            "crates/base/src/lib.rs": "pub fn answer() -> u32 { 42 }\n#[test] fn aided() { notes::aid() }\n"
+            '#[cfg(feature = "fancy")] #[test] fn fancy() {}',
+            "crates/notes/src/lib.rs": "pub fn aid() {}",
+            "crates/app/Cargo.toml": crate(
+                "app", "[dependencies]", 'base = { path = "../base", features = ["fancy"] }'
+            ),
+        }
+    ).define("""
+        load("@keyrun//rust:v1", "cargo_test")
+        [cargo_test(name = name, crate = "crates/" + name, flags = ["--all-targets"]) for name in ("app", "base")]
+    """)
+    workspace.run()
+    assert "test fancy ... ok" in workspace.log("base")
+    assert "aided" not in workspace.log("app")
+
+
+def test_stand_ins_pass_strict_lints_and_a_readme_is_found_by_its_variable(workspace):
+    workspace.write(
+        {
+            ".cargo/config.toml": '[build]\nrustflags = ["-Dmissing_docs", "-Dwarnings"]\n',
+            "crates/base/Cargo.toml": crate("base", 'readme = "../../README.md"'),
+            "crates/base/src/lib.rs": '#![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]\n'
+            "/// It.\npub fn answer() -> u32 { 42 }",
+            "crates/app/src/lib.rs": "//! It.\n#[test] fn it() { assert_eq!(base::answer(), 42) }",
+            "README.md": "It.",
+        }
+    ).run("test:crates/app")
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        ('#![doc = include_str!("../NOTES.md")]', "test"),
+        ("#[test_case(1)] fn it(n: u8) {}", "test"),
+        ("#[cfg(test)] mod cases { cases!(); }", "test"),
+        ("/**\n```\nassert!(true);\n```\n*/\npub fn f() {}", "test"),
+        ("pub fn f() {}", "build"),
+    ],
+)
+def test_any_sign_of_tests_makes_a_test_task(workspace, source, kind):
+    assert workspace.write({"crates/notes/src/lib.rs": source}).plan().task("test:crates/notes")["kind"] == kind
+
+
+def test_nothing_that_a_pattern_of_members_matches_is_dropped_in_silence(workspace):
+    workspace.write({"crates/README.md": "", "crates/apart/notes.txt": "", "elsewhere/Cargo.toml": crate("linked")})
+    assert workspace.plan()["notes"] == []
+    (workspace.path / "crates/linked").symlink_to("../elsewhere")
+    (note,) = workspace.plan()["notes"]
+    assert '"crates/linked"' in note
+
+    error = workspace.write({"crates/left/src/lib.rs": TEST}).error("plan")
+    assert (error["code"], error["path"]) == ("bad_manifest", "Cargo.toml")
+    assert '"crates/left" has no Cargo.toml' in error["message"]
 
 
 def test_a_lone_crate_and_a_root_crate_with_members(locked):

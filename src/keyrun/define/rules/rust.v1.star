@@ -3,16 +3,23 @@ load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "plac
 # Debug information would double what is compiled, linked and stored, and a panic names its line without it.
 _ENV = {"CARGO_INCREMENTAL": "0", "CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_PROFILE_TEST_DEBUG": "0"}
 
-# A file from the store has the date of every input, which cargo takes for fresh. That is right, since
-# the task that compiled it had the very sources that this one has.
+# With these, cargo tests a library even if its manifest says not to.
+_EVERY_LIBRARY = ("--lib", "--all-targets", "--doc")
+
+# A file from the store has the date of every input, which cargo takes for fresh. So a compiled library
+# comes with the digests of its sources, and is unpacked only where those are the same.
 _PACK = "tar --create --sort=name --mtime=@946684800 --owner=0 --group=0 --numeric-owner"
 
 def cargo_test(name: str, *, crate: str = ".", flags: list[str] = [], **fields) -> Task:
-    found, setup, fields = _look_at(crate, "test", fields)
+    purpose = "whole" if any([flag in _EVERY_LIBRARY for flag in flags]) else "test"
+    found, setup, fields = _look_at(crate, purpose, fields)
     own = _prepared(setup, found, "test", fields)
-    run = words(["cargo", "test", "--no-fail-fast"] + _selecting(found) + flags)
-    if found["is_whole"] and setup["stand_ins"]:
+    run = words(["cargo", "test", "--no-fail-fast"] + _selecting(found))
+    if found["is_whole"] and setup["has_siblings"]:
+        if "--no-default-features" not in flags:
+            run = lines(_unified_features(found["package"]), run + ' --features="$features"')
         run = lines("cargo build --workspace --profile=test  # the tests may start other crates' programs", run)
+    run += " " + words(flags) if flags else ""
     return rule_task(name, fields, kind = "test", **(own | {"run": lines(own["run"], run)}))
 
 def cargo_binary(
@@ -48,6 +55,11 @@ def _look_at(crate, purpose, fields):
 def _selecting(found):
     return ["--package=" + found["package"]] if found["is_whole"] else ["--workspace"]
 
+def _unified_features(package):
+    """Those of its own that other members turn on. --package would leave them off, and their tests out."""
+    tree = "cargo tree --workspace --depth=0 --prefix=none --no-dedupe --format='{p} |{f}'"
+    return "features=$(%s | sed -n %s | paste -sd,)" % (tree, quote("s/^%s v.* |//p" % package))
+
 def _folder(setup):
     return OUT + "/" + join(setup["root"], "cargo")
 
@@ -79,9 +91,16 @@ def _prepared(setup, found, profile, fields):
         "tar --extract --skip-old-files --file=" + quote(packed + "/stand-ins.tar"),
         "sed -i -f keyrun-versions.sed Cargo.lock",
     )
-    if profile == "test" and found["libraries"]:
+
+    # The caller's own files may belong to a library, and the task that compiles it would not have them.
+    if profile == "test" and found["libraries"] and not fields.get("deps") and not fields.get("inputs"):
         own["deps"] += [_library(setup, library, fields) for library in found["libraries"]]
-        own["run"] += "\nfor library in %s/libraries/*.tar; do tar --extract --file=\"$library\"; done" % quote(packed)
+        own["run"] = lines(
+            own["run"],
+            "for library in %s/libraries/*.tar; do" % quote(packed),
+            '  if sha256sum --check --status "${library%.tar}.sources" 2>/dev/null; then tar --extract --file="$library"; fi',
+            "done",
+        )
     return own
 
 def _download(setup, fields):
@@ -132,13 +151,20 @@ def _library(setup, folder, fields):
 
 def _library_task(setup, folder, fields):
     found = inspect("rust.rules.build", folder or ".", "library")
-    own = _prepared(setup, found, "test", fields)
+    own = _prepared(setup, found, "test", place(fields))
     packed = "%s/libraries/%s.tar" % (_folder(setup), found["package"])
+    digests = packed.removesuffix(".tar") + ".sources"
+    no_sources = ["-name", "Cargo.toml", "-o", "-name", "Cargo.lock", "-o", "-name", "keyrun-empty.rs", "-o", "-name", "keyrun-versions.sed"]
+    for path in [OUT, join(setup["root"], "target")] + setup["vendored"]:
+        no_sources += ["-o", "-path", "/workspace/" + path]
     own["run"] = lines(
         own["run"],
         "cargo test --workspace --no-run",
         "mkdir -p " + quote("/workspace/%s/libraries" % _folder(setup)),
         "find target -mindepth 3 -newer %s ! -type d ! -path '*keyrun[-_]user-*' -print0 | sort -z |" % quote("/workspace/%s/stand-ins.tar" % _folder(setup)),
         "  %s --file=%s --null --files-from=-" % (_PACK, quote("/workspace/" + packed)),
+        "# Only now, since a build script may write sources.",
+        "find /workspace '(' %s ')' -prune -o -type f -print0 | sort -z |" % words(no_sources),
+        "  xargs -0 sha256sum >" + quote("/workspace/" + digests),
     )
-    return task(label("build", folder), outputs = [packed], shared = True, **(own | place(fields)))
+    return task(label("build", folder), outputs = [packed, digests], shared = True, **(own | place(fields)))

@@ -29,6 +29,8 @@ from keyrun.model.files import join
 
 EMPTY = "keyrun-empty.rs"
 MAIN = "fn main() {}\n"
+_NO_LINTS = "#![allow(warnings, dead_code, missing_docs, unused_crate_dependencies)]\n"
+"""A repository's rustflags may deny any of these."""
 USER = "keyrun-user"
 """A crate whose test makes cargo compile one library, just as a real test would."""
 
@@ -57,7 +59,7 @@ def stand_in(view: View, folder: str, tested: bool) -> Mapping[str, str]:
         if tested and "workspace" in kept:
             kept["workspace"] = _without_versions(view, folder, kept["workspace"])
     files = {manifest_path(folder): tomli_w.dumps(_sorted(kept))}
-    return files | ({join(folder, EMPTY): f"#![allow(dead_code)]\n{MAIN}"} if "package" in kept else {})
+    return files | ({join(folder, EMPTY): _NO_LINTS + MAIN} if "package" in kept else {})
 
 
 @query
@@ -72,7 +74,7 @@ def as_dependency(view: View, folder: str) -> Mapping[str, str]:
             document["lib"] = document.get("lib", {}) | _UNTESTED
             return {manifest_path(folder): tomli_w.dumps(_sorted(document))}
         document["bin"] = [{"name": "keyrun-empty", "path": EMPTY, "test": False}]
-    return {manifest_path(folder): tomli_w.dumps(_sorted(document)), join(folder, EMPTY): MAIN}
+    return {manifest_path(folder): tomli_w.dumps(_sorted(document)), join(folder, EMPTY): _NO_LINTS + MAIN}
 
 
 @query
@@ -88,7 +90,7 @@ def with_user(view: View, root: str, root_manifest: str, used: str) -> Mapping[s
     return {
         manifest_path(root): tomli_w.dumps(document),
         manifest_path(folder): tomli_w.dumps(user),
-        join(folder, EMPTY): "",
+        join(folder, EMPTY): _NO_LINTS,
     }
 
 

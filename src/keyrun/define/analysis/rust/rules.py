@@ -44,6 +44,8 @@ class Setup(NamedTuple):
     hosts: tuple[str, ...]
     stand_ins: tuple[str, ...]
     """The names of the crates that have one. Empty if the workspace is best given to cargo as it is."""
+    has_siblings: bool
+    vendored: tuple[str, ...]
     toolchains: tuple[str, ...]
 
 
@@ -65,12 +67,14 @@ def setup(view: View, written: str) -> Setup:
     remote = {address for folder in {*members, *fixed} for address in crate(view, folder).remote}
     remote.update(source.removeprefix("git+") if source.startswith("git+") else "" for source in locked if source)
     hosts = sorted({urlsplit(address).netloc.rpartition("@")[2] for address in remote if address.startswith("http")})
-    has_downloads = bool(remote or unreadable) and not _vendored(view, root)
+    vendored = tuple(_vendored(view, root))
+    has_downloads = bool(remote or unreadable) and not vendored
     needs = {need for names in locked.values() for name in names & _NATIVE_NEEDS.keys() for need in _NATIVE_NEEDS[name]}
     needs.update(() if locked or not remote else ("gcc",), *(sources(view, each, True).programs for each in members))
     replaced = [] if unreadable or (len(members) < 2 and not remote) else [m for m in members if m not in fixed]
     names = tuple(crate(view, member).name for member in replaced)
-    return Setup(root, has_downloads, bool(locked), tuple(hosts), names, (_rust(view, root), *sorted(needs)))
+    toolchains, has_siblings = (_rust(view, root), *sorted(needs)), len(members) + len(unreadable) > 1
+    return Setup(root, has_downloads, bool(locked), tuple(hosts), names, has_siblings, vendored, toolchains)
 
 
 @query
@@ -92,7 +96,7 @@ def skeleton(view: View, root: str, tested: bool) -> FileSet:
 
 @query
 def build(view: View, written: str, purpose: str) -> Build:
-    """`purpose` is "test", "binary", "library" or "anything"."""
+    """`purpose` is "test", "binary", "library", "whole" (one crate of the real workspace) or "anything"."""
     folder = _folder(view, written)
     root = root_of(view, folder)
     _, members, fixed, _ = workspace(view, root)
@@ -102,7 +106,8 @@ def build(view: View, written: str, purpose: str) -> Build:
         hint = "Name the folder of a crate, and list it in the workspace's members."
         raise DefinitionError("missing_input", f'"{written}" is not a crate of its workspace', hint)
     own, found = crate(view, folder), sources(view, folder, purpose != "library")
-    if found.sees_workspace or not setup(view, root or ".").stand_ins or (folder in fixed and purpose != "library"):
+    is_whole = purpose == "whole" or found.sees_workspace or (folder in fixed and purpose != "library")
+    if is_whole or not setup(view, root or ".").stand_ins:
         return Build(own.name, _whole(view, root), (), True)
 
     needed = closure(view, own.tests_need if purpose == "test" else own.needs).intersection(members) - {folder}

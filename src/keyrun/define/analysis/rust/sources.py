@@ -11,7 +11,8 @@ from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.files import FOLDER, is_within, join
 
 _FOR_TESTS = ("tests", "examples", "benches")
-_TEST = re.compile(r"#\[(?:\w+::)*\w*test\b|//[/!] *```")
+_TEST = re.compile(r"#!?\[[^\]\n]*(?:test|quickcheck|doc *= *\w+!)|```|//[/!] {5}\S")
+"""Generous, since a crate that seems to have no tests is left out of `tests()`."""
 _KNOWS_ITS_PLACE = re.compile(r"CARGO_MANIFEST_DIR|CARGO_WORKSPACE_DIR|rerun-if-changed")
 _CLIMBS = re.compile(r"CARGO_MANIFEST_DIR[^{}]{0,300}?\.(?:parent|ancestors|pop)\(\)|CARGO_WORKSPACE_DIR")
 _USES_CARGO = re.compile(r'"CARGO"|new\("cargo"\)|escargot::|cargo_metadata::')
@@ -39,6 +40,8 @@ class Sources(NamedTuple):
 def scan(text: str) -> tuple[object, ...]:
     text = _COMMENT.sub("", text)
     literals = mentions.path_literals(text)
+    if "CARGO_PKG_README" in text:
+        literals |= {"README", "README.md", "README.txt", "CARGO_PKG_README"}
     if not _KNOWS_ITS_PLACE.search(text):
         literals = frozenset(filter(mentions.names_something, literals))
     signs = (bool(pattern.search(text)) for pattern in (_TEST, _CLIMBS, _USES_CARGO))
@@ -67,6 +70,8 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
         root
     }
     literals = frozenset().union(*(file.literals for file in files.values()))
+    if "CARGO_PKG_README" in literals:
+        paths.update(_readme(view, folder, root))
     paths.update(without(view, folder, unwanted.union(mentions.paperwork(view, folder, literals))))
 
     finds_programs = any(file.finds_programs for file in files.values())
@@ -76,7 +81,16 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
         or (finds_programs and any(not literals.isdisjoint(crate(view, other).programs) for other in others))
     )
     programs = frozenset().union(*(file.programs for file in files.values()))
-    return Sources(frozenset(paths), programs, any(file.has_tests for file in files.values()), sees_workspace)
+    has_tests = "test" in manifest(view, folder) or any(file.has_tests for file in files.values())
+    return Sources(frozenset(paths), programs, has_tests, sees_workspace)
+
+
+def _readme(view: View, folder: str, root: str) -> list[str]:
+    with formats.reading(manifest_path(folder)):
+        base, name = folder, manifest(view, folder)["package"].get("readme")
+        if isinstance(name, dict):
+            base, name = root, manifest(view, root)["workspace"]["package"]["readme"]
+    return [path] if isinstance(name, str) and (path := resolve(base, name)) else []
 
 
 def _targets(view: View, folder: str, with_tests: bool) -> list[str]:

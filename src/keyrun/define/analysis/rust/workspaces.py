@@ -9,7 +9,7 @@ from keyrun.define.analysis import formats
 from keyrun.define.analysis.formats import Table
 from keyrun.define.analysis.inputs import upwards
 from keyrun.define.analysis.view import View, query, resolve
-from keyrun.model.files import FOLDER, is_within, join
+from keyrun.model.files import FOLDER, SUBMODULE, is_within, join
 
 DEPENDENCY_TABLES = ("dependencies", "build-dependencies", "build_dependencies", "dev-dependencies", "dev_dependencies")
 
@@ -116,6 +116,8 @@ def workspace(view: View, root: str) -> Workspace:
     members, others, unreadable = [], {place for place in patched if place is not None}, set()
     for folder in found:
         if not view.is_file(manifest_path(folder)):
+            if folder in listed and view.is_folder(folder):
+                raise formats.broken(manifest_path(root), f'the member "{folder}" has no Cargo.toml')
             unreadable.add(folder)
         elif folder == root or ("workspace" in document and root_of(view, folder) == root):
             if folder not in members:
@@ -156,9 +158,14 @@ def _expand(view: View, root: str, glob: str) -> list[str]:
         if part == "**":
             places = sorted({posixpath.dirname(file) for place in places for file in view.files(place)})
         else:
-            children = ((place, name, mode) for place in places for name, mode in view.children(place).items())
-            places = [join(p, name) for p, name, mode in children if mode == FOLDER and fnmatch.fnmatchcase(name, part)]
-    return [place for place in sorted(places) if view.is_file(manifest_path(place))]
+            found = (join(place, name) for place in places for name in fnmatch.filter(view.children(place), part))
+            places = [place for place in found if view.mode(view.followed(place)) in (FOLDER, SUBMODULE)]
+    excluded = [resolve(root, name) for name in manifest(view, root)["workspace"].get("exclude", ())]
+    return [
+        place
+        for place in sorted(places)
+        if view.is_file(manifest_path(place)) or not ("**" in glob or _is_within_any(place, excluded))
+    ]
 
 
 def _is_within_any(folder: str, others: list[str | None]) -> bool:
