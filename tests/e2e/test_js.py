@@ -146,7 +146,7 @@ def test_each_package_is_keyed_on_what_it_can_reach(locked, lock, manager):
     assert repo.run("test:p/b", status=1).task("test:p/b")["status"] == "SKIPPED", "the lockfile is out of date"
 
 
-@pytest.mark.parametrize(("common", "installs"), [(12, 2), (13, 1)])
+@pytest.mark.parametrize(("common", "installs"), [(10, 2), (13, 1)])
 def test_packages_share_an_install_rather_than_repeat_much_of_it(locked, npm, lock, common, installs):
     shared = {f"common-{number}": "1.0.0" for number in range(common)}
     for name in shared:
@@ -339,3 +339,101 @@ def test_tests_that_need_a_browser_are_left_out_loudly(locked):
     done = locked.keyrun("init")
     assert 'js_test(name = "test:.", script = "test:unit"' in (locked.path / ".keyrun/ci.star").read_text()
     assert '"test", "test:e2e" would need a browser' in done.stderr + done.text
+
+
+def planned(repo):
+    plan = repo.plan()
+    return {name for name in plan.each("key") if not name.startswith("install")}, "\n".join(map(str, plan["notes"]))
+
+
+def test_no_test_script_is_dropped_in_silence(locked):
+    scripts = {
+        "mends": {"pretest": "eslint --fix .", "test": "jest"},
+        "watches": {"test": "vitest watch"},
+        "covers": {"test:coverage": "jest --coverage"},
+        "more": {"test": "jest", "test:suite": "node suite.js", "test:ui": "vitest --ui"},
+        "odd": {"spec": "jasmine"},
+    }
+    locked.write(workspace("npm", scripts={"test": "turbo run test spec"}))
+    locked.write({f"p/{name}/package.json": manifest(name, scripts=each) for name, each in scripts.items()})
+    locked.write({"demo/package.json": manifest("demo", scripts={"test": "jest"}), "demo/yarn.lock": ""})
+    tasks, notes = planned(locked.write({"template/package.json": "{{#if}}"}))
+    assert tasks == {"test:p/mends", "test:p/more"}
+    assert re.findall(r'no task runs (".*?")\.', notes) == ['"test:coverage"', '"test:suite"', '"spec"']
+    assert '"test" waits for changes' in notes
+    assert 'workdir = "demo"' in notes
+
+    assert "test:." in planned(locked.write(workspace("npm", scripts={"test": "lerna exec jest"})))[0]
+
+
+def test_scripts_that_go_to_another_project_leave_the_work_to_it(locked):
+    scripts = {
+        "test": "cd api && npm test",
+        "lint": "npm --prefix api run lint",
+        "build": "cd web && yarn && yarn build",
+    }
+    locked.write(
+        {
+            "package.json": manifest("root", scripts=scripts),
+            "api/package.json": manifest("api", scripts={"test": "jest", "lint": "eslint"}),
+            "web/package.json": manifest("web", scripts={"test": "jest", "build": "vite build"}),
+            **{f"{name}/package-lock.json": "{}" for name in ("api", "web")},
+        }
+    )
+    assert planned(locked)[0] == {"test:api", "lint:api", "test:web", "build:web"}
+
+
+@pytest.mark.parametrize(
+    ("script", "files", "expected"),
+    [
+        ("vitest", {"vitest.config.js": "include: ['**/test/**/*.js']", "p/b/test/b.js": ""}, {"p/a", "p/b"}),
+        ("vitest", {"vitest.config.js": "include: ['**/test/**/*.js']", "p/b/src/test/b.js": ""}, {"."}),
+        ("vitest", {"vitest.config.js": "include: ['**/*.{test,e2e}.js']", "p/b/b.e2e.js": ""}, {"."}),
+        (
+            "vitest",
+            {"vitest.config.js": "projects: ['p/*']", "p/b/vitest.config.js": "includeSource: ['src/*.js']"},
+            {"p/a", "p/b"},
+        ),
+        ("vitest --coverage --coverage.thresholds.lines=90", {}, {"."}),
+    ],
+)
+def test_dividing_one_configuration_loses_no_test(locked, script, files, expected):
+    locked.write(workspace("npm", scripts={"test": script}) | files | {"p/a/test/a.test.js": ""})
+    locked.write({f"p/{name}/package.json": manifest(name) for name in "ab"})
+    assert planned(locked)[0] == {f"test:{folder}" for folder in expected}
+
+
+@pytest.mark.parametrize(
+    ("script", "path", "is_input"),
+    [
+        ("jest", "README.md", False),
+        ("prettier --check . && jest", "README.md", True),
+        ("xo && jest", "rollup.config.ts", True),
+        ("tsc --noEmit && jest", "rollup.config.ts", True),
+    ],
+)
+def test_a_test_that_also_lints_has_the_files_that_the_linter_would_find(locked, script, path, is_input):
+    locked.write({"package.json": manifest("one", scripts={"test": script}), path: ""})
+    assert locked.moved_by({path: "// edited\n"}) == ({"test:."} if is_input else set())
+
+
+def test_patch_package_runs_where_and_as_it_is_called(locked, lock, npm):
+    program = """#!/usr/bin/env node
+        const fs = require('fs'), folder = process.argv[3] || 'patches';
+        for (const name of fs.readdirSync(folder))
+          fs.copyFileSync(`${folder}/${name}`, require.resolve(name, { paths: ['.'] }));
+    """
+    npm.publish("patch-package", "1.0.0", {"cli.js": program}, bin={"patch-package": "cli.js"})
+    scripts = {"test": "node it.js", "postinstall": "npx patch-package --patch-dir fixes"}
+    locked.write(workspace("npm", scripts={"postinstall": "patch-package"}, devDependencies={"patch-package": "1"}))
+    locked.write(
+        {
+            "patches/only-a": "module.exports = 'first'",
+            "p/a/fixes/only-b": "module.exports = 'second'",
+            "p/a/package.json": manifest("a", scripts=scripts, dependencies={"only-a": "1", "only-b": "1"}),
+            "p/a/it.js": "console.log(require('only-a'), require('only-b'))",
+        }
+    )
+    lock("npm")
+    locked.run()
+    assert "first second" in locked.log("test:p/a")

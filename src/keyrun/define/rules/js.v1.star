@@ -124,7 +124,7 @@ def _install(name, setup, asked, fields):
             # node-gyp would download the headers that the toolchain already has.
             compilers and "export npm_config_nodedir=/opt/toolchain npm_package_config_node_gyp_nodedir=/opt/toolchain",
             _INSTALL[manager][0 if found["is_locked"] else 1] + (_PNPM_FLAGS if manager == "pnpm" else ""),
-            found["patches"] and "node_modules/.bin/patch-package",
+            lines(*[_patch(folder, command) for folder, command in found["patches"]]),
             "rm -rf " + " ".join(["node_modules/" + path for path in _BOOKKEEPING]),
             compilers and "find . -path '*/node_modules/*/build/config.gypi' -delete",
             "mkdir -p " + words(["/workspace/" + folder for folder in folders]),
@@ -137,6 +137,9 @@ def _install(name, setup, asked, fields):
         env = _ENV[manager] | _NO_DOWNLOADS | (_PNPM_ENV if manager == "pnpm" else {}),
         toolchains = compilers,
     )
+
+def _patch(folder, command):
+    return '(cd %s && PATH="$PWD/node_modules/.bin:$OLDPWD/node_modules/.bin:$PATH" %s)' % (quote("/workspace/" + folder), words(command))
 
 def _on_path(setup):
     return setup["manager"]["package"] and "export PATH=/workspace/%s/bin:$PATH" % _MANAGER

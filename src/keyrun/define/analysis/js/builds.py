@@ -17,7 +17,7 @@ def build_script(view: View, folder: str) -> str | None:
         return None
     names = ["build", "compile", *(["prepare"] if "prepare" in preparation(view, folder).unknown else [])]
     found = ((name, script(view, folder, name)) for name in names)
-    return next((name for name, run in found if run.commands and run.is_a_check and not run.only_fans_out), None)
+    return next((name for name, run in found if run.is_worth_running and not run.only_fans_out), None)
 
 
 @query

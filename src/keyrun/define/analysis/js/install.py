@@ -11,7 +11,7 @@ from keyrun.define.analysis.js import manifests as js_manifests
 from keyrun.define.analysis.js import npm, pnpm
 from keyrun.define.analysis.js.parts import folders_by_name
 from keyrun.define.analysis.js.reach import Wanted
-from keyrun.define.analysis.js.scripts import preparation
+from keyrun.define.analysis.js.scripts import Command, preparation
 from keyrun.define.analysis.js.workspace import (
     DEPENDENCY_FIELDS,
     MANIFEST,
@@ -41,7 +41,8 @@ class Install(NamedTuple):
     is_locked: bool
     compiles: bool
     """Whether a native addon is among the packages."""
-    patches: bool
+    patches: tuple[tuple[str, Command], ...]
+    """The calls of patch-package, each with its folder."""
 
 
 @query
@@ -61,7 +62,10 @@ def install(view: View, root: str, wanted: Wanted | None) -> Install:
             generated[path] = f"{first if first.startswith('#!') else '#!/usr/bin/env node'}\n"
     lock = space.lockfile and not space.lockfile.endswith(".lockb") and space.lockfile
     text = (generated.get(lock) or view.text(lock)) if lock else ""
-    patches = root in listed and preparation(view, root).patches
+    patches = tuple((folder, command) for folder in listed for command in preparation(view, folder).patches)
+    for folder, command in patches:
+        given = re.search(r"--patch-dir[ =](\S+)", " ".join(command))
+        paths.update(filter(None, [resolve(folder, given[1] if given else "patches")]))
     compiles = any(name in text and any(form.format(name) in text for form in _SPELLINGS) for name in _ADDON_HELPERS)
     inputs = file_set(view, paths, generated)
     return Install(inputs, tuple(space.folders), bool(space.lockfile), compiles, patches)
@@ -73,7 +77,7 @@ def can_slice(view: View, root: str) -> bool:
     listed = packages(view, space.root)
     if space.lockfile is None or any(path not in listed for each in listed.values() for path in each.local):
         return False
-    if root in listed and preparation(view, root).patches:  # patch-package fails on a package that is not there
+    if any(preparation(view, folder).patches for folder in listed):  # it fails on a package that is not there
         return False
     if space.manager == "npm":
         lock = view.parsed(space.lockfile, npm.parse)

@@ -52,8 +52,8 @@ def is_sample(path: str) -> bool:
 def test_script(view: View, folder: str) -> str | None:
     for name in ("test", *_UNIT_SCRIPTS, "test:ci", "test:run"):
         run = script(view, folder, name)
-        if run.is_a_check and not run.only_fans_out and not tests.needs_browser(view, folder, name):
-            return delegate(view, folder, name, checks(view, folder).values())
+        if run.is_worth_running and not run.only_fans_out and not tests.needs_browser(view, folder, name):
+            return delegate(view, folder, name, () if is_sample(folder) else checks(view, folder).values())
     return None
 
 

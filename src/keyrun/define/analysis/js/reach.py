@@ -111,6 +111,9 @@ class _Walk:
         self._own = job.folder if job.only is None else job.only
         self._script = script(view, job.folder, job.script)
         self._compiles_references = any(not {"-b", "--build"}.isdisjoint(each) for each in self._script.commands)
+        started = {posixpath.basename(command[0]) for command in self._script.commands if job.kind == "test"}
+        self._lints = job.kind == "lint" or not started.isdisjoint(js_tools.READS_FOLDERS)
+        self._checks_types = not started.isdisjoint(js_tools.CHECKS_TYPES)
         self._seen: set[Part] = set()
         self._paths: set[str] = set()
         self._names: set[str] = set()
@@ -123,9 +126,12 @@ class _Walk:
         uses, words = _started_by(view, space.root, job)
         self._names |= words
         self._names.update(line.split()[0] for line in preparation(view, job.folder).generators)
+        if self._checks_types:  # also those of other tools' configurations
+            typed = (name for name in view.children(self._own) if name.endswith((".ts", ".mts", ".cts")))
+            self._names.update(filter(None, map(js_tools.configured_tool, typed)))
         self._follow(list(uses))
         while True:  # sources may name a tool, and its configuration further sources
-            tools = js_tools.TOOLS if job.kind == "lint" else js_tools.tools_named(self._names)
+            tools = js_tools.TOOLS if self._lints else js_tools.tools_named(self._names)
             parts = [*self._own_parts(), *self._configuration(tools)]
             if not self._follow(parts) and not self._follow(self._not_aliased_after_all()):
                 break
@@ -136,7 +142,7 @@ class _Walk:
             frozenset(self._paths),
             members,
             frozenset(path for kind, path in self._seen if kind == BUILT),
-            None if job.kind == "lint" else frozenset(self._wanted(members, tools)),
+            None if self._lints else frozenset(self._wanted(members, tools)),
             frozenset(self._names),
             frozenset(self._programs | js_tools.programs_among(self._script.commands)),
             self._spawns,
@@ -155,7 +161,7 @@ class _Walk:
             yield from ((SOURCES, member) for member in self._members_named(package(view, folder).develops_with))
             if folder != own:
                 yield BUILT, folder
-        if self._job.kind == "lint":
+        if self._lints:
             self._paths.add(own)
         elif self._job.kind == "build":
             self._paths.update(join(own, name) for name in view.children(own) if name.upper().startswith(_SHIPPED))

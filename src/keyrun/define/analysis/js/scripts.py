@@ -1,13 +1,16 @@
 """What a package's script runs, as far as its text shows."""
 
 import fnmatch
+import posixpath
 import re
 import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from keyrun.define.analysis.js.workspace import package
-from keyrun.define.analysis.view import View, query
+from keyrun.define.analysis.js.sources import test_part
+from keyrun.define.analysis.js.workspace import LOCKFILES, MANIFEST, package, relative
+from keyrun.define.analysis.view import View, query, resolve
+from keyrun.model.files import join
 
 Command = tuple[str, ...]
 
@@ -19,11 +22,16 @@ _FANS_OUT = re.compile(
     r"(?:turbo|lerna|nx|lage|wsrun|moon|rush)\b|yarn workspaces?\b"
     r"|(?:npm|pnpm|bun) (?:.* )?(?:-r|--recursive|-F|--filter|-ws|--workspaces?)(?:[ =]|$)|npm .* -w\b|npm -w\b"
 )
+_EXECUTES = re.compile(r" exec ")
+_ELSEWHERE = re.compile(r" (?:--prefix|--dir|--cwd|-C)[ =](\S+)")
 _BROWSER = re.compile(
     r"\b(?:playwright|cypress|karma|wdio|testcafe|nightwatch|wtr|web-test-runner|ng test)\b"
     r"|--browser\b|--project[ =]\S*(?:browser|e2e)"
 )
-_NEVER_ENDS = re.compile(r"(?:^| )(?:--watch(?:All)?|nodemon)(?: |$)|^(?:tsc|rollup|webpack|babel) (?:.* )?-w(?: |$)")
+_NEVER_ENDS = re.compile(
+    r"(?:^| )(?:--watch(?:All)?(?:=true)?|nodemon|vitest (?:watch|dev))(?: |$)"
+    r"|^(?:tsc|rollup|webpack|babel|vitest|mocha) (?:.* )?-w(?: |$)"
+)
 _WRITES = re.compile(r" --(?:fix|write|apply)(?: |$)|^prettier (?:.* )?-w(?: |$)")
 _TAKES_VALUE = re.compile(
     r"-[cwt]|--(?:config|project|selectProjects|ignoreProjects|reporters?|environment|env|pool|mode|maxWorkers"
@@ -49,17 +57,27 @@ class Script(NamedTuple):
 
     @property
     def only_fans_out(self) -> bool:
-        return self.fans_out and all(_FANS_OUT.match(" ".join(each)) or each[0] == "echo" for each in self.commands)
+        """Whether it does no more than start other packages' scripts."""
+        others = (each for each in self.commands if not _FANS_OUT.match(" ".join(each)))
+        return self.fans_out and not self._any(_EXECUTES.search) and all(each[0] in ("cd", "echo") for each in others)
 
     @property
     def needs_browser(self) -> bool:
         return self._any(_BROWSER.search)
 
     @property
+    def watches(self) -> bool:
+        return self._any(_NEVER_ENDS.search)
+
+    @property
+    def is_worth_running(self) -> bool:
+        """Not a placeholder, and it ends."""
+        return any(command[0] not in ("echo", "exit", "true", ":") for command in self.commands) and not self.watches
+
+    @property
     def is_a_check(self) -> bool:
-        """Not a placeholder, and neither changes sources nor waits for changes."""
-        does_something = any(command[0] not in ("echo", "exit", "true", ":") for command in self.commands)
-        return does_something and not self._any(_NEVER_ENDS.search) and not self._any(_WRITES.search)
+        """A linter that mends what it finds is none."""
+        return self.is_worth_running and not self._any(_WRITES.search)
 
     @property
     def runner(self) -> str:
@@ -88,7 +106,15 @@ def script(view: View, folder: str, name: str) -> Script:
 def _script(view: View, folder: str, name: str) -> Script:
     scripts = package(view, folder).scripts
     names: list[str] = []
-    commands = tuple(_expanded(scripts, name, names))
+
+    def has_own_tasks(written: str) -> bool:
+        other = resolve(folder, written)
+        if other is None or other == folder or test_part(relative(other, folder)):
+            return False
+        is_project = view.is_file(join(other, MANIFEST)) and any(view.is_file(join(other, lock)) for lock in LOCKFILES)
+        return is_project and ("test" in package(view, other).scripts or not name.startswith("test"))
+
+    commands = tuple(_expanded(scripts, name, names, has_own_tasks))
     return Script(frozenset(names), commands, "\n".join(scripts[each] for each in names))
 
 
@@ -106,18 +132,20 @@ class Preparation(NamedTuple):
     """What a package's own install scripts do. Installing runs none of them, as it has no sources."""
 
     generators: tuple[str, ...]
-    patches: bool
+    patches: tuple[Command, ...]
+    """The calls of patch-package."""
     unknown: tuple[str, ...]
     """Scripts that do something else."""
 
 
 @query
 def preparation(view: View, folder: str) -> Preparation:
-    lines = {name: [" ".join(words) for words in script(view, folder, name).commands] for name in INSTALL_SCRIPTS}
+    commands = {name: script(view, folder, name).commands for name in INSTALL_SCRIPTS}
+    lines = {name: [" ".join(words) for words in listed] for name, listed in commands.items()}
     every = [line for listed in lines.values() for line in listed]
     return Preparation(
         tuple(dict.fromkeys(line for line in every if _GENERATES.fullmatch(line))),
-        any(line.startswith("patch-package") for line in every),
+        tuple(dict.fromkeys(words for listed in commands.values() for words in listed if words[0] == "patch-package")),
         tuple(
             name
             for name, listed in lines.items()
@@ -126,15 +154,28 @@ def preparation(view: View, folder: str) -> Preparation:
     )
 
 
-def _expanded(scripts: Mapping[str, str], name: str, seen: list[str]) -> Iterator[Command]:
+def _expanded(
+    scripts: Mapping[str, str], name: str, seen: list[str], has_own_tasks: Callable[[str], bool]
+) -> Iterator[Command]:
     for each in (f"pre{name}", name, f"post{name}") if name in scripts else ():
         if each in scripts and each not in seen:
             seen.append(each)
-            for command in _commands(scripts[each]):
+            for command in _aimed(_commands(scripts[each]), has_own_tasks):
                 called = _called(scripts, command)
-                yield from (inner for other in called for inner in _expanded(scripts, other, seen))
+                yield from (inner for other in called for inner in _expanded(scripts, other, seen, has_own_tasks))
                 if not called or command[0] == "concurrently":
                     yield _unwrapped(command[1:]) if _runs_a_program(command) else command
+
+
+def _aimed(commands: Iterable[Command], has_own_tasks: Callable[[str], bool]) -> Iterator[Command]:
+    """Spells `cd server && npm test` and `npm --prefix server test` as calls of a member's script."""
+    here = "."
+    for command in commands:
+        if command[0] == "cd":
+            here = posixpath.join(here, command[-1])
+        place = posixpath.join(here, *_ELSEWHERE.findall(" ".join(command)))
+        is_aimed = command[0] in _MANAGERS and has_own_tasks(place)
+        yield ("npm", "--workspace", place, *command[1:]) if is_aimed else command
 
 
 def _runs_a_program(command: Command) -> bool:

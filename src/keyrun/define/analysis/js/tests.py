@@ -12,10 +12,15 @@ from keyrun.define.analysis.js.parts import layout
 from keyrun.define.analysis.js.scripts import script
 from keyrun.define.analysis.js.workspace import MANIFEST, matches, relative, workspace
 from keyrun.define.analysis.view import View, query, resolve
+from keyrun.model.files import join
 
 _USUAL_PATTERN = re.compile(
     r"(?:.*/)?__tests?__/.*|(?:[^*]*/\*{1,2}/|\*\*/)?(?:tests?|spec)/.*|.*[.-][{(@+?|,]*(?:test|spec)[\w|,)}]*\\*\.[^/]*"
 )
+_PLAIN_PATTERN = re.compile(r"(?:.*/)?__tests?__/.*|.*[.-][{(@+?|,]*(?:test|spec|[|,)}])+\\*\.[^/]*")
+"""It takes only files that are known for tests wherever they lie."""
+_IN_TEST_FOLDER = re.compile(r"(?:^|/)(?:tests?|spec)/")
+_THRESHOLD = re.compile(r"--coverage\.(?:thresholds|lines|functions|branches|statements|100)")
 _SURELY_A_TEST = re.compile(r".*\.(?:test|spec)\.[cm]?[jt]sx?")
 _SELDOM_RUN = re.compile(r"e2e|browser|integration|fixture|example|template|playground|(?:^|/)(?:dist|cypress|\.)")
 
@@ -46,8 +51,10 @@ def can_divide(view: View, root: str, name: str) -> bool:
     words = js_config.words_in(run.text).union(*(config.words for config in found))
     covers = "coverage" in run.text or not words.isdisjoint(["collectCoverage", "enabled"])
     has_threshold = covers and not words.isdisjoint(["thresholds", "coverageThreshold"])
-    is_usual = all(_USUAL_PATTERN.fullmatch(glob) for config in found for glob in config.includes)
-    return bool(workspace(view, root).members and run.runner) and is_usual and not has_threshold
+    if not (workspace(view, root).members and run.runner) or has_threshold or _THRESHOLD.search(run.text):
+        return False
+    loose = tuple(glob for config in found for glob in config.includes if not _PLAIN_PATTERN.fullmatch(glob))
+    return not loose or (all(map(_USUAL_PATTERN.fullmatch, loose)) and not _takes_sources(view, root, loose))
 
 
 @query
@@ -69,13 +76,16 @@ def has_tests(view: View, root: str, name: str, folder: str) -> bool:
     words = js_config.words_in(script(view, root, name).text).union(*(each.words for each in configs(view, root, name)))
     idle = (".bench.",) if "typecheck" in words else (".bench.", ".test-d.")
     paths = (path for path in _files(view, root, folder) if not any(mark in path for mark in idle))
-    return any(path.endswith(sources.CODE) for path in paths)
+    if any(path.endswith(sources.CODE) for path in paths):
+        return True
+    own = _project_configs(view, folder) if folder != root and lists_projects(view, root, name) else ()
+    return any(not _PLAIN_PATTERN.fullmatch(glob) for config in own for glob in config.includes)
 
 
 @query
 def surely_has_tests(view: View, root: str, name: str, folder: str) -> bool:
     """Whether finding none would be a fault, and not the configuration's choice."""
-    found = configs(view, root, name) + (configs(view, folder, name) if folder != root else ())
+    found = configs(view, root, name) + (_project_configs(view, folder) if folder != root else ())
     includes = [glob for config in found for glob in config.includes]
     excludes = [glob for config in found for glob in config.excludes]
     narrows = any(not config.words.isdisjoint(["root", "roots", "rootDir", "dir"]) for config in found)
@@ -105,6 +115,21 @@ def filters(view: View, root: str, folder: str) -> tuple[str, ...]:
             path = posixpath.dirname(path)
         found.add(f"{path}/" if view.is_folder(path) else path)
     return tuple(sorted(found))
+
+
+def _project_configs(view: View, folder: str) -> tuple[Config, ...]:
+    """A member's own, whether or not it has a script."""
+    paths = (join(folder, file) for file in view.children(folder) if js_tools.RUNNER_CONFIG.fullmatch(file))
+    found = {path: view.parsed(path, js_config.config) for path in paths if view.is_file(path)}
+    return tuple(config for path, config in found.items() if "/vite." not in path or "test" in config.words)
+
+
+def _takes_sources(view: View, root: str, patterns: tuple[str, ...]) -> bool:
+    """Whether the patterns may take a file that is not known for a test, such as src/test/a.js."""
+    space = workspace(view, root)
+    code = (path for path in view.files(root) if path.endswith(sources.CODE))
+    taken = (path for path in code if _IN_TEST_FOLDER.search(path) or matches(relative(path, root), patterns))
+    return any(not sources.test_part(relative(path, space.owner(path))) for path in taken)
 
 
 def _files(view: View, root: str, folder: str) -> list[str]:

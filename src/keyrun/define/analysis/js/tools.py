@@ -14,6 +14,15 @@ TOOLS = frozenset(_LINTERS + _OTHERS)
 ALIASING = frozenset(("alias", "moduleNameMapper", "tsconfigPaths", "vite-tsconfig-paths", "conditions"))
 READS_TESTS = frozenset(("tsc", "tsgo", "vue-tsc", "typescript", "babel", "swc", "next", "test", "jest", "vitest"))
 """A build that names one of these may compile, check or run its package's tests."""
+READS_FOLDERS = frozenset(
+    (
+        *("biome", "cspell", "dprint", "eslint", "knip", "markdownlint", "markdownlint-cli2", "oxfmt", "oxlint"),
+        *("prettier", "publint", "remark", "stylelint", "textlint", "semistandard", "standard", "ts-standard", "xo"),
+        *("jshint", "tslint", "markdown-doctest"),
+    )
+)
+"""Programs that check whatever files they find, so that one which is absent would pass."""
+CHECKS_TYPES = frozenset(("tsc", "tsgo", "vue-tsc"))
 SIGNS = ALIASING | {"typecheck"}
 """Words in a configuration that change what a run needs."""
 
