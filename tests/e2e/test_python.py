@@ -9,6 +9,7 @@ import pytest
 from tests.support.prepare import CHECKOUT, WHEELS
 from tests.support.registries import registries
 
+LOAD = 'load("@keyrun//python:v1", "python_test")\n'
 HATCH = '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
 
 
@@ -365,3 +366,66 @@ def test_keyrun_plans_its_own_checks(locked):
     after = append(locked, "tests/unit/test_text.py")().plan("pr").each("fingerprint")
     assert {"types", "imports"} < before.keys()
     assert {name for name in before if before[name] != after[name]} == {"lint", "format", "unit"}
+
+
+def notes(repo):
+    return "\n".join(map(str, repo.plan()["notes"]))
+
+
+@pytest.mark.parametrize("site", ["", "src/"])
+def test_django_starts_beside_manage_py_and_is_told_what_it_would_miss(locked, pypi, site):
+    case = "from django.test import TestCase\nclass T(TestCase):\n    def test_it(self): pass\n"
+    locked.write(
+        {
+            "requirements.txt": "left\n",
+            "scripts/test_connection.py": check(),
+            f"{site}manage.py": "import os, sys  # as django\nprint(os.getcwd(), *sys.argv[1:])\n",
+            f"{site}polls/__init__.py": "",
+            f"{site}polls/tests.py": case,
+            f"{site}apps/shop/__init__.py": "",
+            f"{site}apps/shop/tests.py": case,
+        }
+    )
+    locked.run()
+    assert locked.log("test:.") == f"/workspace/{site}".rstrip("/") + " test . apps.shop.tests\n"
+    assert "scripts/test_connection.py" in notes(locked)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"docs/conftest.py": ""},
+        {"pytest.ini": "[pytest]\naddopts = --markdown-docs\n"},
+        *(
+            {".keyrun/ci.star": f'{LOAD}python_test(name = "test:.", args = {args})'}
+            for args in ('["--doctest-glob=*.md"]', '["tests", "docs"]')
+        ),
+    ],
+)
+def test_documents_that_pytest_collects_are_inputs(locked, files):
+    locked.write({"pyproject.toml": manifest("a"), "tests/test_a.py": check(), "docs/use.md": "", **files})
+    assert moved_by(locked, append(locked, "docs/use.md")) == {"test:."}
+
+
+@pytest.mark.parametrize("root", [{}, {"requirements.txt": ""}, {"pytest.ini": "[pytest]\ntestpaths = test_top.py\n"}])
+def test_a_project_that_is_taken_for_an_example_says_so(locked, root):
+    locked.write({"test_top.py": check()} if "pytest.ini" in root else {}).write(root)
+    for folder in ("api", "mail-templates", "{{name}}"):
+        locked.write({f"{folder}/pyproject.toml": manifest("a"), f"{folder}/tests/test_it.py": check()})
+    locked.write({"{{name}}/pyproject.toml": "{% if name %}"})
+    assert 'workdir = "mail-templates"' in notes(locked)
+    assert not locked.define('discover(exclude = ["mail-templates"])').plan()["notes"]
+
+
+def test_a_test_that_would_skip_without_a_tool_of_the_default_group_gets_it(locked, pypi):
+    test = "import pytest\ndef test_it():\n    pytest.importorskip('sphinx')\n"
+    locked.write({"pyproject.toml": manifest("a", rest='[dependency-groups]\ndev = ["sphinx"]\n'), "test_a.py": test})
+    locked.run()
+    assert "1 passed" in locked.log("test:.")
+
+
+def test_a_member_with_nothing_to_collect_gets_no_task(locked):
+    root = '[tool.uv.workspace]\nmembers = ["p/*"]\n[tool.pytest.ini_options]\naddopts = "--doctest-modules"\n'
+    locked.write({"pyproject.toml": manifest("root", rest=root), "p/a/a.py": '""">>> 1\n1"""', "p/b/b.py": ""})
+    locked.write({f"p/{name}/pyproject.toml": manifest(name) for name in "ab"})
+    assert set(fingerprints(locked)) == {"test:p/a"}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 
 from keyrun.define.analysis.inputs import upwards
 from keyrun.define.analysis.python import files as python_files
@@ -10,9 +11,10 @@ from keyrun.define.analysis.python import rules as python
 from keyrun.define.analysis.python.layout import MANIFESTS, inner_projects, inner_samples, projects
 from keyrun.define.analysis.python.locks import lock_of
 from keyrun.define.analysis.python.manifests import project
-from keyrun.define.analysis.python.suites import settings, suite
+from keyrun.define.analysis.python.suites import suite
 from keyrun.define.analysis.view import View, query
 from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains, task_name
+from keyrun.model.errors import DefinitionError
 from keyrun.model.files import join
 
 _UNREAD = ("Pipfile", "pdm.lock", "pylock.toml")
@@ -22,6 +24,19 @@ def discover(view: View, scope: Scope) -> Iterator[Call | Note]:
     for folder in projects(view):
         if scope.holds(folder):
             yield from _discovered(view, folder)
+    for sample in inner_samples(view, ""):
+        if scope.holds(sample) and _has_tests_that_nothing_runs(view, sample):
+            write = f'python_test(name = "{task_name("test", sample)}", workdir = "{sample}")'
+            yield Note(sample, f"this looks like an example, so its tests are left out. To run them, write {write}.")
+
+
+@query
+def _has_tests_that_nothing_runs(view: View, sample: str) -> bool:
+    outer = next((above for above in upwards(sample) if above in projects(view)), None)
+    with suppress(DefinitionError):  # a template's manifest need not be TOML
+        ours = () if outer is None else python_files.own_suite(view, outer).files
+        return not set(suite(view, sample, inner_projects(view, sample)).files).issubset(ours)
+    return False
 
 
 @query
@@ -33,7 +48,7 @@ def _discovered(view: View, folder: str) -> tuple[Call | Note, ...]:
     fields: dict[str, object] = {"name": name} | ({"workdir": folder} if folder else {})
     by_hand = f'python_test(name = "{name}", workdir = "{folder or "."}"'
 
-    if not files and not (settings(view, folder).runs_doctests and own.name):
+    if not files and not (own.name and python_files.has_only_doctests(view, folder)):
         if own.name and not inner_projects(view, folder) and set(projects(view)).isdisjoint(upwards(folder)[1:]):
             advice = f'{by_hand}, args = ["PATH"])'
             return (Note(source, f"no Python tests were found. If it has some, write {advice}."),)
@@ -64,10 +79,9 @@ def _notes(view: View, request: graph.Request, source: str) -> Iterator[Note]:
     for name in _UNREAD if lock_of(view, folder) is None else ():
         if view.is_file(path := join(folder, name)):
             yield Note(path, "this file is not read, so versions come from the manifest and requirements files alone.")
-    for sample in inner_samples(view, folder):
-        if sample in python_files.left_to_others(view, folder) and suite(view, sample, ()).files:
-            write = f'python_test(name = "{task_name("test", sample)}", workdir = "{sample}")'
-            yield Note(sample, f"this looks like an example, so its tests are left out. To run them, write {write}.")
+    if python.runner(view, folder).name == "django" and (plain := python_files.own_suite(view, folder).for_pytest):
+        advice = "List pytest-django and its settings to have pytest run them all."
+        yield Note(plain[0], f"manage.py runs only TestCase classes, and this file has other tests. {advice}")
     if hosts := versions.other_hosts(view, request):
         write = f'override("{task_name("venv", folder)}", hosts = {json.dumps(hosts)})'
         yield Note(source, f"some packages are fetched from an address of their own. To allow that, write {write}.")

@@ -69,13 +69,16 @@ def python_test(
     runner = runner or usual["name"]
     if runner not in _RUNNERS:
         fail('runner must be "pytest", "unittest" or "django", not "%s"' % runner)
+    is_usual = runner == usual["name"] and fields.get("workdir", folder) in (folder, folder or ".")
+    given = args or []
     if args == None:
-        args = usual["arguments"] if runner == usual["name"] and fields.get("workdir", folder) in (folder, folder or ".") else []
+        args = usual["arguments"] if is_usual else []
     environment = _given_or_usual(environment, [folder, None, packages, runner == "pytest"], fields)
     reports = [OUT + "/junit.xml"] if runner == "pytest" else []
     command = ["python"] + _RUNNERS[runner] + ["--junitxml=/workspace/" + path for path in reports] + args
-    inputs = [handle(inspect("python.rules.test_inputs", environment.request))] if sources == None else sources
-    return _task_in(environment, name, fields, words(command), inputs = inputs, kind = "test", reports = reports)
+    inputs = [handle(inspect("python.rules.test_inputs", environment.request, given))] if sources == None else sources
+    run = lines("cd " + quote(usual["start"]) if is_usual and usual["start"] != "." else "", words(command))
+    return _task_in(environment, name, fields, run, inputs = inputs, kind = "test", reports = reports)
 
 def python_run(
         name: str,

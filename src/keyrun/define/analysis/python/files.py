@@ -35,12 +35,16 @@ def left_to_others(view: View, folder: str) -> tuple[str, ...]:
     return inner_projects(view, folder) + (() if own_testpaths(view, folder) else inner_samples(view, folder))
 
 
-@query
 def imported_by_tests(view: View, folder: str) -> frozenset[str]:
     """Dotted names without which the tests cannot even be collected."""
+    return used_by_tests(view, folder).always_imported
+
+
+@query
+def used_by_tests(view: View, folder: str) -> Uses:
     paths = [*own_suite(view, folder).files, *found_upwards(view, folder, "conftest.py")]
     paths += {above for path in paths for above in found_upwards(view, path, "conftest.py")}
-    return merged(uses(view, path, folder) for path in set(paths)).always_imported
+    return merged(uses(view, path, folder) for path in set(paths))
 
 
 @query
@@ -59,6 +63,7 @@ def reached(view: View, folder: str, with_tests: bool) -> Reached:
         roots += configured.pythonpath
         pending += [*found_upwards(view, folder, "conftest.py", "__init__.py"), *(set(found.paths) - {folder})]
         pending += [path for path in documents if any(is_within(file, path) for file in found.files)]
+        pending += [path for path in documents if view.is_file(join(path, "conftest.py"))]  # it may collect them
         named = [part for word in configured.words for part in (word, word.partition("=")[2]) if part.strip("./")]
         outside = mentions.mentioned(view, named, {folder, (configured.path or "").rpartition("/")[0]})
         pending += [path for path in outside if not view.is_folder(path) or path in documents]
@@ -79,11 +84,32 @@ def reached(view: View, folder: str, with_tests: bool) -> Reached:
         pending = [*now.paths, *(path for name in imports for path in _module_files(view, roots, name))]
         total = merged([total, now])
     if total.reads_documents or (with_tests and settings(view, folder).runs_doctests):
-        paths.update(path for path in documents if not path.rpartition("/")[2].startswith("."))
+        paths.update(documents_of(view, folder))
     siblings = frozenset(_siblings(view, folder, total.imports))
     sure = set(_siblings(view, folder, total.always_imported))
     own = names_in(view, (path for path in paths if is_within(path, folder))) if sure else set()
     return Reached(frozenset(paths), siblings, frozenset(pair for pair in sure if pair[1] not in own), total.programs)
+
+
+@query
+def has_only_doctests(view: View, folder: str) -> bool:
+    """For a project with no test files. pytest fails if it collects nothing."""
+    configured = settings(view, folder)
+    if not configured.runs_doctests:
+        return False
+    inner = inner_projects(view, folder)
+    prompts = view.scanned_below(folder, (".py", ".md", ".rst", ".txt"), _has_prompt)
+    own = (path for path, has_prompt in prompts.items() if has_prompt and not any(is_within(path, o) for o in inner))
+    return any(own) or (not inner and (configured.path or "").rpartition("/")[0] == folder)
+
+
+def _has_prompt(text: str) -> bool:
+    return ">>> " in text
+
+
+def documents_of(view: View, folder: str) -> list[str]:
+    papers = (path for path in mentions.paperwork(view, folder, ()) if not path.rpartition("/")[2].startswith("."))
+    return [*papers, *(join(folder, name) for name in DOCS)]
 
 
 def names_in(view: View, paths: Iterable[str]) -> set[str]:

@@ -180,6 +180,11 @@ def _imported(view: View, folder: str, walk: _Walk, with_pytest: bool) -> Iterat
     imports = set(python_files.imported_by_tests(view, folder))
     if len(members(view, workspace_root(view, folder))) > 1:
         imports.update(name for other in walk.projects for name in python_files.imported_by_modules(view, other))
+    # Linters were left out of the default groups, and a test that only tries to import one would be skipped.
+    places = (project(view, place) for place in {folder, workspace_root(view, folder)})
+    usual = {each.name for place in places for name in place.default_groups for each in place.groups.get(name, ())}
+    tried = python_files.used_by_tests(view, folder).imports
+    imports.update(name for name in tried if "." not in name and canonical(name) in usual)
     files = python_choice.requirements_files(view, folder).items()
     others = [listed_in(view, path, folder) for path, name in files if not lock and not ASIDE.fullmatch(name)]
     known = {name: Need(name) for name in (lock.packages if lock else ())}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from keyrun.define.analysis import formats
+from keyrun.define.analysis import formats, mentions
 from keyrun.define.analysis.formats import Table
 from keyrun.define.analysis.inputs import FileSet, file_set, found_upwards, upwards
 from keyrun.define.analysis.python import builds as python_builds
@@ -16,7 +16,16 @@ from keyrun.define.analysis.python.graph import Request, graph
 from keyrun.define.analysis.python.layout import import_roots, inner_projects, projects, workspace_root
 from keyrun.define.analysis.python.locks import lock_of
 from keyrun.define.analysis.python.manifests import project
-from keyrun.define.analysis.python.suites import CONFIGURATIONS, TEST_FILES, unittest_start
+from keyrun.define.analysis.python.suites import (
+    CONFIGURATIONS,
+    TEST_FILES,
+    collects_documents,
+    django_labels,
+    django_start,
+    settings,
+    unittest_start,
+    with_test_cases,
+)
 from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.errors import DefinitionError
 from keyrun.model.files import is_within, join
@@ -42,6 +51,8 @@ class Environment(NamedTuple):
 class Runner(NamedTuple):
     name: str
     arguments: tuple[str, ...]
+    start: str = "."
+    """Where it starts, from the project's folder."""
 
 
 def project_of(view: View, workdir: str) -> str:
@@ -82,11 +93,14 @@ def runner(view: View, folder: str) -> Runner:
     root, is_locked = workspace_root(view, folder), lock_of(view, folder) is not None
     chosen = [each for place in {folder, root} for each in for_tests(view, place, is_locked).needs]
     listed = [*own.needs, *chosen, *(each for needs in own.extras.values() for each in needs)]
-    has_conftest = bool(found_upwards(view, folder, "conftest.py"))
-    if found.files and not (found.needs_pytest or has_conftest or any("pytest" in each.name for each in listed)):
-        if view.is_file(path := join(folder, "manage.py")) and "django" in view.text(path):
-            return Runner("django", ())
-        if (start := unittest_start(view, folder, found.files)) is not None:
+    has_conftest = any(found_upwards(view, path, "conftest.py") for path in (folder, *found.for_pytest))
+    uses_pytest = settings(view, folder).path or has_conftest or any("pytest" in each.name for each in listed)
+    if found.files and not uses_pytest:
+        # pytest alone cannot run Django's tests, so a stray script with a test_ function does not decide.
+        cases = with_test_cases(view, found.files)
+        if (cases or not found.for_pytest) and (start := django_start(view, folder, cases or found.files)) is not None:
+            return Runner("django", django_labels(view, start, cases), _from(folder, start))
+        if not found.for_pytest and (start := unittest_start(view, folder, found.files)) is not None:
             return Runner("unittest", ("discover", "-s", _from(folder, start)))
     others = files.left_to_others(view, folder)
     ignored = [other for other in others if any(is_within(other, path) for path in found.paths)]
@@ -99,21 +113,26 @@ def runner(view: View, folder: str) -> Runner:
 
 
 @query
-def test_inputs(view: View, request: tuple[Any, ...]) -> FileSet:
+def test_inputs(view: View, request: tuple[Any, ...], args: tuple[str, ...]) -> FileSet:
+    """`args` are those that were given by hand."""
     asked = Request(*request)
     paths = _sources(view, asked)
-    settings = found_upwards(view, asked.folder, *CONFIGURATIONS, ".coveragerc")
+    words = [word.partition("::")[0] for arg in args for word in (arg, arg.partition("=")[2])]
+    paths.update(mentions.mentioned(view, [*filter(mentions.names_something, words)], [asked.folder]))
+    if collects_documents(args):
+        paths.update(files.documents_of(view, asked.folder))
+    configs = found_upwards(view, asked.folder, *CONFIGURATIONS, ".coveragerc")
     # A workspace's root lists everybody's dependencies beside pytest's settings.
-    unread = [path for path in settings if path.endswith("pyproject.toml") and paths.isdisjoint(upwards(path))]
+    unread = [path for path in configs if path.endswith("pyproject.toml") and paths.isdisjoint(upwards(path))]
     cut = {path: tomli_w.dumps(_without(view.parsed(path, formats.toml), _NOT_FOR_TESTS)) for path in unread}
-    return file_set(view, paths.union(settings).difference(cut), cut)
+    return file_set(view, paths.union(configs).difference(cut), cut)
 
 
 @query
 def command_inputs(view: View, request: tuple[Any, ...]) -> FileSet:
     asked = Request(*request)
-    settings = found_upwards(view, asked.folder, *CONFIGURATIONS, *_TOOL_SETTINGS)
-    return file_set(view, _sources(view, asked).union(settings, [asked.folder]))
+    configs = found_upwards(view, asked.folder, *CONFIGURATIONS, *_TOOL_SETTINGS)
+    return file_set(view, _sources(view, asked).union(configs, [asked.folder]))
 
 
 def _sources(view: View, asked: Request) -> set[str]:

@@ -2,8 +2,9 @@
 
 import fnmatch
 import posixpath
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from keyrun.define.analysis import formats
@@ -20,6 +21,9 @@ TEST_FOLDERS = ("test", "tests", "testing")
 TEST_FILES = ("test_*.py", "*_test.py")
 UNITTEST_FILES = ("test.py", "tests.py", "tests_*.py")
 
+_FOR_DOCUMENTS = re.compile(
+    r"--(?:doctest-(?:modules|glob|only|plus|rst)|xdoctest|markdown-docs|codeblocks|nbmake|nbval)"
+)
 _NEVER_ENTERED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")
 
 
@@ -38,16 +42,22 @@ class Settings(NamedTuple):
 
     @property
     def runs_doctests(self) -> bool:
-        return any(option.startswith(("--doctest-modules", "--doctest-glob")) for option in self.addopts)
+        return collects_documents(self.addopts)
 
 
 class Suite(NamedTuple):
     files: tuple[str, ...]
     paths: tuple[str, ...]
     """Where pytest starts."""
-    needs_pytest: bool
+    for_pytest: tuple[str, ...]
+    """Those files that no other runner would run in full."""
     has_unittest_names: bool
     """Such as tests.py, which pytest passes over unless it is told."""
+
+
+def collects_documents(options: Iterable[str]) -> bool:
+    """Whether these options have pytest or a plugin take tests from files that are not named as tests."""
+    return any(map(_FOR_DOCUMENTS.match, options))
 
 
 @query
@@ -81,9 +91,9 @@ def suite(view: View, folder: str, others: tuple[str, ...]) -> Suite:
         files |= (
             _tests_in(view, start, patterns, found.norecursedirs, others) if view.is_folder(start) else {start: True}
         )
-    needs_pytest = found.path is not None or any(files.values())
+    for_pytest = tuple(sorted(path for path, needs_pytest in files.items() if needs_pytest))
     unusual = not found.path and not all(_matches(path, TEST_FILES) for path in files)
-    return Suite(tuple(sorted(files)), tuple(starts), needs_pytest, unusual)
+    return Suite(tuple(sorted(files)), tuple(starts), for_pytest, unusual)
 
 
 def own_testpaths(view: View, folder: str) -> list[str]:
@@ -98,6 +108,25 @@ def unittest_start(view: View, folder: str, files: tuple[str, ...]) -> str | Non
     starts = {_above_packages(view, posixpath.dirname(path), folder) for path in files}
     named_well = all(posixpath.basename(path).startswith("test") for path in files)
     return starts.pop() if named_well and len(starts) == 1 else None
+
+
+def with_test_cases(view: View, files: Iterable[str]) -> tuple[str, ...]:
+    return tuple(path for path in files if scans(view, posixpath.dirname(path))[path].has_test_cases)
+
+
+def django_start(view: View, folder: str, files: tuple[str, ...]) -> str | None:
+    """The folder of a manage.py that has all of the files below it, if there is one."""
+    places = (above for above in upwards(posixpath.dirname(files[0])) if is_within(above, folder))
+    scripts = (join(above, "manage.py") for above in places if all(is_within(path, above) for path in files))
+    found = (path for path in scripts if view.is_file(path) and "django" in view.text(path))
+    return next(map(posixpath.dirname, found), None)
+
+
+def django_labels(view: View, start: str, files: Iterable[str]) -> tuple[str, ...]:
+    """Django passes with no test at all, and looks only at test*.py, in packages. So the other modules are named."""
+    missed = [path for path in files if unittest_start(view, start, (path,)) != start]
+    modules = [path.removeprefix(start).lstrip("/").removesuffix(".py").replace("/", ".") for path in missed]
+    return (".", *modules) if modules else ()
 
 
 def expanded(view: View, pattern: str) -> list[str]:
