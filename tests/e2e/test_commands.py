@@ -169,6 +169,12 @@ def test_output_that_cannot_be_written_is_the_machines_failure(repo):
             assert "--json" in args or "cannot write to <stdout>" in stderr
 
 
+@pytest.mark.parametrize(("code", "status", "kind"), [(75, 3, "MACHINE"), (74, 1, "BUILD")])
+def test_a_command_can_blame_the_machine(repo, code, status, kind):
+    repo.define(f'task(name = "t", run = "exit {code}", machine_exit_codes = [75])')
+    assert repo.run(status=status).task("t")["failure_kind"] == kind
+
+
 def test_doctor_runs_a_task(repo):
     report = repo.json("doctor")
     assert report["ok"] is True

@@ -11,6 +11,7 @@ import pytest
 from keyrun.toolchains.host import host_platform
 from tests.e2e.test_oci import registry, shell_layer  # noqa: F401
 from tests.support.prepare import CACHE
+from tests.support.registries import Site
 from tests.support.servers import serve, tar
 
 LOAD = 'load("@keyrun//oci:v1", "dockerfile_image", "oci_image")\n'
@@ -182,6 +183,14 @@ def test_bases_are_never_taken_for_each_other(locked, registry):  # noqa: F811
     assert Image(repo, "image:.", "image").files == {"a": b"my/app", "b": b"my-app"}
     repo.write({"Dockerfile": "FROM --platform=linux/arm64 one AS a\nFROM one\nCOPY --from=a /x /x\n"})
     assert "more than one --platform" in repo.keyrun("plan", status=2).stderr
+
+
+@pytest.mark.parametrize(("answer", "status"), [(404, 1), (503, 3), (None, 3)])
+def test_an_open_pull_blames_the_machine_for_an_outage(locked, answer, status):
+    with Site() as site:
+        site.status, site.down = answer, not answer
+        repo = locked.write({"Dockerfile": f"FROM {site.host}/base:1\nRUN ./install\n"})
+        repo.run("pull:*", status=status)
 
 
 def test_run_steps_reach_listed_hosts_through_the_proxy(locked, system, tmp_path):

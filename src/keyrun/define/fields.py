@@ -28,14 +28,14 @@ _WEEK_MS = 7 * 24 * 3600 * 1000
 TASK_FIELDS = (
     *("name", "run", "inputs", "outputs", "deps", "workdir", "env", "toolchains", "root", "services", "git", "level"),
     *("kind", "reports", "retries", "timeout", "cpus", "memory", "platform", "hosts", "caches", "emits", "after"),
-    "shared",
+    *("shared", "machine_exit_codes"),
 )
 """In the order of prelude.star."""
 
 
 def task(at: Location, fields: Mapping[str, Any]) -> Task:
     name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, *rest = fields.values()
-    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _ = rest
+    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes = rest
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -52,6 +52,7 @@ def task(at: Location, fields: Mapping[str, Any]) -> Task:
         hosts=_hosts(hosts, level),
         caches=tuple(sorted({cast(Cache, values.one_of("caches", cache, _CACHES)) for cache in caches})),
         emits=values.repository_path(emits) if emits else "",
+        machine_exit_codes=tuple(sorted({values.within("machine_exit_codes", code, 1, 255) for code in exit_codes})),
     )
     _check_command_size(recipe)
     return Task(

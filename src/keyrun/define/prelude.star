@@ -35,10 +35,11 @@ def task(
         caches: list[str] = [],
         emits: None | str = None,
         after: list[str | Task] = [],
-        shared: bool = False) -> Task:
+        shared: bool = False,
+        machine_exit_codes: list[int] = []) -> Task:
     return Task(name = _task(call_stack(), [
         name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind,
-        reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, shared,
+        reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, shared, machine_exit_codes,
     ]))
 
 def override(

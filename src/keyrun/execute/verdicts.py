@@ -48,6 +48,8 @@ def exit_failure(outcome: Outcome, recipe: Recipe, kind: Kind, environment: Envi
         return None
     if outcome.hit_process_limit:
         return failed, f"it reached the limit of {contract.MAX_PROCESSES} processes and threads"
+    if outcome.exit_code in recipe.machine_exit_codes:
+        return "MACHINE", f"exit status {outcome.exit_code}: the machine failed, so the code was not tested"
     if outcome.exit_code == NOT_FOUND and environment.root.kind == "oci" and recipe.command[0] == "bash":
         return failed, "exit status 127: a command was not found; if the image has no bash, give a list of arguments"
     if outcome.exit_code == NOT_FOUND:
@@ -71,7 +73,7 @@ def judge(store: Store, files: str, recipe: Recipe, kind: Kind, outcome: Outcome
             return Attempt("passed", outcome=outcome, outputs=tree, reports=reports)
     except outputs.BadOutput as error:
         failure = failure or (FAILURE_KINDS[kind], str(error))
-    return Attempt("code", *failure, outcome, reports=reports)
+    return Attempt("machine" if failure[0] == "MACHINE" else "code", *failure, outcome, reports=reports)
 
 
 def with_fetches(attempt: Attempt, account: "Account", log: Log) -> Attempt:

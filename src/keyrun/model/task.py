@@ -38,6 +38,8 @@ class Recipe(NamedTuple):
     """What a declared task may fetch from besides the registries: HOST, HOST:PORT or *.DOMAIN, in lower case."""
     caches: tuple[Cache, ...] = ()
     emits: str = ""
+    machine_exit_codes: tuple[int, ...] = ()
+    """Those by which the command says that the machine failed."""
 
 
 class Patterns(NamedTuple):

@@ -37,10 +37,15 @@ _TAKES_FILES = re.compile(r"\s*(?:(?:ADD|COPY)\s(?!.*--from=)|RUN\s.*--mount=(?!
 _FOR_CLIENTS = ("proxy", "registry", "index_url", "timeout", "npm_config", "yarn_")
 
 
+def refused(what: str) -> None:
+    print(f"keyrun: buildah needs a nested user namespace, and this host refused {what}", file=sys.stderr)
+    sys.exit(os.EX_TEMPFAIL)
+
+
 def system_call(name: str, *arguments: object) -> None:
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
         reason = os.strerror(ctypes.get_errno())
-        sys.exit(f"keyrun: buildah needs a nested user namespace, and this host refused {name}(): {reason}")
+        refused(f"{name}(): {reason}")
 
 
 def mount(source: str, target: str, flags: int, kind: bytes | None = None) -> None:
@@ -51,7 +56,10 @@ def become_root() -> None:
     user, group = os.getuid(), os.getgid()
     system_call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
     for name, text in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
-        Path("/proc/self", name).write_text(text)
+        try:
+            Path("/proc/self", name).write_text(text)
+        except OSError as error:
+            refused(f"its {name}: {error.strerror}")
 
 
 def arrange_root() -> None:

@@ -2,6 +2,12 @@ load("@keyrun//common", "OUT", "handle", "lines", "rule_task", "words")
 
 _PYTHON = "python@3.13"
 
+# The exit status by which our own programs blame the machine.
+_MACHINE = 75
+
+# How skopeo says that a registry is out of reach. An open task has no proxy to see that.
+_OUTAGE = "dial tcp|i/o timeout|handshake timeout|connection reset|(:|unexpected) EOF|toomanyrequests|too many requests|status(:| code[a-z ]*) (429|5[0-9][0-9])"
+
 def oci_image(
         name: str,
         *,
@@ -96,6 +102,7 @@ def dockerfile_image(
         toolchains = [toolchain("buildah"), toolchain(_PYTHON)],
         level = level,
         hosts = hosts if level == "declared" else [],
+        machine_exit_codes = [_MACHINE],
     )
 
 def image_folder(image: str | Task) -> str:
@@ -119,6 +126,9 @@ def _pull(base, level, hosts, fields):
     folder = OUT + "/bases/%s-%d" % (_plain(base["written"][-200:] + " " + base["platform"]), hash(base["written"]))
     flags = ["--override-" + flag + "=" + part for flag, part in zip(["os", "arch", "variant"], base["platform"].split("/")) if part]
     flags += ["copy", "--quiet", "--remove-signatures", "--retry-times=2"] + (["--src-tls-verify=false"] if base["is_loopback"] else [])
+    copy = words(["skopeo", "--insecure-policy"] + flags + ["docker://" + base["source"], "dir:" + folder])
+    if level == "open":
+        copy += " 2>&1 | tee /tmp/said || { if tail -n 1 /tmp/said | grep -qiE %s; then exit %d; fi; exit 1; }" % (words([_OUTAGE]), _MACHINE)
     reference, at, digest = base["written"].partition("@")
     pull = task(
         "pull:" + reference[-150:] + at + digest[:19],
@@ -126,7 +136,7 @@ def _pull(base, level, hosts, fields):
             "mkdir -p " + OUT + "/bases",
             # On loopback it would try TLS first, and the proxy lets no task with a failed fetch be reused.
             "unset HTTPS_PROXY https_proxy" if base["is_loopback"] else "",
-            words(["skopeo", "--insecure-policy"] + flags + ["docker://" + base["source"], "dir:" + folder]),
+            copy,
         ),
         level = level,
         hosts = [host for host in [base["host"]] + hosts if host and level == "declared"],
@@ -134,6 +144,7 @@ def _pull(base, level, hosts, fields):
         toolchains = [toolchain("skopeo")],
         platform = fields.get("platform"),
         memory = "1GiB",
+        machine_exit_codes = [_MACHINE],
         shared = True,
     )
     return pull, folder
