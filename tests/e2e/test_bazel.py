@@ -20,6 +20,12 @@ RULE = """def _check(ctx):
 
 greeting_test = rule(_check, test = True, attrs = {"src": attr.label(allow_single_file = True)})
 """
+COPYING = """def _copy(ctx):
+    ctx.execute(["cp", "-r", str(ctx.workspace_root) + "/lib/.", "."])
+    ctx.file("BUILD", 'exports_files(glob(["*"]))')
+
+copy = repository_rule(_copy)
+"""
 
 
 def workspace(registry):
@@ -72,6 +78,18 @@ def test_bazel_downloads_once_and_tests_sealed(locked, tmp_path):
     assert (failed.ran, failed.task("test:.")["failure_kind"]) == ({"test:."}, "TEST")
     assert "no greeting" in repo.log("test:.")
     assert "1 test passes and 1 fails" in repo.log("test:.")
+
+
+def test_a_workspace_with_its_own_repository_rule_downloads_with_its_real_sources(locked, tmp_path):
+    with serve(tmp_path / "registry") as port:
+        publish(tmp_path / "registry", port)
+        files = workspace(f"http://127.0.0.1:{port}") | {"copy.bzl": COPYING, "lib/word.md": "hello\n"}
+        files["MODULE.bazel"] += 'copy = use_repo_rule("//:copy.bzl", "copy")\ncopy(name = "copied")\n'
+        files["BUILD"] += 'greeting_test(name = "copy", src = "@copied//:word.md")\n'
+        repo = locked.write(files)
+        repo.run()
+    assert "2 tests pass" in repo.log("test:.")
+    assert repo.moved_by({"lib/word.md": "goodbye\n"}) == {"download:.:bazel", "test:."}
 
 
 def test_a_workspace_in_a_folder_that_downloads_nothing(locked):

@@ -33,6 +33,7 @@ _TOOLS = {
     "python": re.compile(r"\bpy_(?:binary|test)\("),
     "git": re.compile(r"\b(?:git_override|(?:new_)?git_repository)\("),
 }
+_OWN_FETCHER = re.compile(r"\brepository_rule\(|\.(?:execute|readdir)\(|ctx\.read\(")
 _RC_LINE = re.compile(r"\s*(import|try-import|common|always|build|test)(?:\s+|$)([^#]*)")
 
 
@@ -55,6 +56,8 @@ class Scan(NamedTuple):
     file_names: frozenset[str]
     tools: frozenset[str]
     has_tests: bool
+    may_read_sources: bool
+    """While it fetches."""
 
 
 @query
@@ -104,6 +107,8 @@ def fetch_inputs(view: View, written: str) -> FileSet:
     """With empty source files: globs find them, and an edit fetches nothing. Those that a rule names stay whole."""
     folder = repository_path(written)
     scans = _scans(view, folder).items()
+    if any(scan.may_read_sources for _, scan in scans):  # what it made of an empty file would be vendored
+        return workspace(view, written).inputs
     named = {name for path, scan in scans if posixpath.basename(path) not in _BUILD_FILES for name in scan.file_names}
     files = (path for path, mode in view.files(folder).items() if mode == FILE and not is_within(path, FOLDER_NAME))
     emptied = {path: "" for path in files if path.endswith(_SOURCES) and posixpath.basename(path) not in named}
@@ -134,6 +139,7 @@ def scan(text: str) -> tuple[Any, ...]:
         frozenset(names),
         frozenset(tool for tool, pattern in _TOOLS.items() if pattern.search(code)),
         any('"manual"' not in call for call in _TEST.findall(code)),
+        bool(_OWN_FETCHER.search(code)),
     )
 
 

@@ -26,12 +26,15 @@ fi
 '''.strip()
 
 _EXPLAIN = r'''
-case $status in
-  4) echo 'keyrun: Bazel found no test. If there is none to find, use bazel_build().' ;;
-  32|33|34|36|37|38|39|45) echo "keyrun: Bazel's status $status blames the machine or Bazel itself, and not the code." ;;
-esac
+if [ $status = 4 ]; then echo 'keyrun: Bazel found no test. If there is none to find, use bazel_build().'; fi
 exit $status
 '''.strip()
+
+# By these Bazel blames the machine or itself.
+_NOT_THE_CODE = [34, 36, 37, 38, 39, 45]
+
+# Something elsewhere failed. Only an open task can tell by this: it is also what a refused download gives.
+_OUTSIDE = [32]
 
 # A result must follow from the inputs alone, so no other cache or machine takes part. Actions get the task's toolchains.
 _FLAGS = [
@@ -73,7 +76,7 @@ def _bazel_task(name, command, targets, flags, fields, **own):
         out = OUT + "/" + join(folder, "bazel-vendor")
         vendored = ["--vendor_dir=/workspace/" + out + "/repos"] + (["--lockfile_mode=update"] if found["lock_is_off"] else [])
         own["deps"] = [_vendor(folder, out, vendored + flags, targets, hosts, fields)]
-        lock = words(["cp", "/workspace/" + out + "/lock", "MODULE.bazel.lock"])
+        lock = _copy_lock("/workspace/" + out + "/lock", "MODULE.bazel.lock")
         level = "sealed"
     return rule_task(
         name,
@@ -82,8 +85,13 @@ def _bazel_task(name, command, targets, flags, fields, **own):
         inputs = [handle(found["inputs"])],
         level = level,
         hosts = hosts if level == "declared" else [],
+        machine_exit_codes = _NOT_THE_CODE + (_OUTSIDE if level == "open" else []),
         **(_SIZE | own)
     )
+
+def _copy_lock(source, target):
+    """Bazel writes none if it has taken nothing from a registry."""
+    return "if [ -f %s ]; then %s; fi" % (words([source]), words(["cp", source, target]))
 
 def _bazel(command, flags, targets):
     return '"${bazel[@]}" %s --jobs="$KEYRUN_CPUS" %s' % (words(command + _FLAGS), words(flags + ["--"] + targets))
@@ -94,7 +102,7 @@ def _vendor(folder, out, flags, targets, hosts, fields):
         run = lines(
             _START,
             _bazel(["vendor"], flags, targets),
-            words(["cp", "MODULE.bazel.lock", "/workspace/" + out + "/lock"]),
+            _copy_lock("MODULE.bazel.lock", "/workspace/" + out + "/lock"),
             words(["rm", "-f", "/workspace/" + out + "/repos/bazel-external"]),
         ),
         level = "declared",
@@ -104,6 +112,7 @@ def _vendor(folder, out, flags, targets, hosts, fields):
         outputs = [out],
         workdir = folder,
         env = fields.get("env", {}),
+        machine_exit_codes = _NOT_THE_CODE,
         shared = True,
         **place(fields)
     )
