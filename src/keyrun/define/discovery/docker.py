@@ -59,7 +59,8 @@ def discover(view: View, scope: Scope) -> Iterator[Call | Note]:
         subject = f'"{name}" and {others} more images fetch' if others else f'"{name}" fetches'
         yield Note(
             path,
-            f"{subject} from hosts that no file names, so a bare `keyrun run` leaves {'them' if others else 'it'} out."
+            f"{subject} from hosts that no file names, so by default a bare `keyrun run` leaves"
+            f" {'them' if others else 'it'} out."
             " Run `keyrun run 'image:*'`, or list the hosts with"
             f' override("{name}", level = "declared", hosts = […]).',
         )
