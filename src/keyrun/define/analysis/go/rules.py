@@ -6,14 +6,11 @@ from typing import NamedTuple
 from keyrun.define.analysis import mentions
 from keyrun.define.analysis.go import modules as go_modules
 from keyrun.define.analysis.go.modules import BuildList, build_list, module_of
-from keyrun.define.analysis.go.sources import has_tests, included_names, is_source, sources
+from keyrun.define.analysis.go.sources import has_tests, is_source, sources
 from keyrun.define.analysis.inputs import FileSet, file_set, found_upwards, present, upwards, without
 from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.errors import DefinitionError
 from keyrun.model.files import FOLDER, SUBMODULE, is_within, join
-
-_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".c", ".cc", ".cpp", ".cxx")
-"""A change to these reaches Go's cache: see execute/caches.py."""
 
 
 class Setup(NamedTuple):
@@ -30,7 +27,7 @@ class Packages(NamedTuple):
     needs_downloads: bool
     may_be_empty: bool
     may_use_cache: bool
-    """Go's cache does not notice a change to all that C and assembly can include."""
+    """Go's cache does not notice a change to what assembly includes, unless that is a header in its folder."""
 
 
 @query
@@ -68,7 +65,8 @@ def packages(view: View, workdir: str, patterns: tuple[str, ...], with_tests: bo
         seen |= imported
     paths = {path for folder, tests_too in used for path in _files(view, folder, tests_too)}
     may_be_empty = any(sources(view, folder, with_tests).may_be_empty for folder in named)
-    may_use_cache = not any(_includes_unseen(view, *package) for package in used)
+    included = ((folder, path) for folder in seen for path in _assembled(view, folder))
+    may_use_cache = all(path.rpartition("/")[0] == folder and path.endswith((".h", ".s")) for folder, path in included)
 
     if with_tests:  # code that a test calls runs in the test's folder
         leaving = mentions.climbing(text for package in used[len(named) :] for text in sources(view, *package).literals)
@@ -192,19 +190,6 @@ def _assembled(view: View, folder: str) -> frozenset[str]:
         return frozenset()
     included = frozenset().union(*view.scanned(folder, (".s", ".h"), mentions.path_literals).values())
     return frozenset(mentions.mentioned(view, included, [folder]))
-
-
-@query
-def _includes_unseen(view: View, folder: str, with_tests: bool) -> bool:
-    if any(path.rpartition("/")[0] != folder or not path.endswith((".h", ".s")) for path in _assembled(view, folder)):
-        return True
-    if "C" not in sources(view, folder, with_tests).imports:
-        return False
-    suffixes, paths = (*_HEADERS, ".go", ".m", ".s", ".S"), _files(view, folder, with_tests)
-    folders = {path if view.is_folder(path) else path.rpartition("/")[0] for path in paths}
-    scans = (found for each in folders for found in view.scanned_below(each, suffixes, included_names).values())
-    names = {name for found in scans for name in found if not name.endswith(_HEADERS)}
-    return bool(names) and any(path.rpartition("/")[2] in names for each in folders for path in view.files(each))
 
 
 def _not_its_own(view: View, folder: str, with_tests: bool) -> Iterator[str]:

@@ -16,9 +16,6 @@ _SEARCHED = re.compile(r"(?:\$\{SRCDIR\}/|-[IL] ?)(\.\.[^\s\"']*)")
 _CONSTRAINT = re.compile(r"^//(?:go:build| ?\+build)[ \t]", re.MULTILINE)
 _ASKS_FOR_CGO = re.compile(r"^//(?:go:build| ?\+build)[ \t].*\bcgo\b", re.MULTILINE)
 _MAIN = re.compile(r"\bfunc\s+main\s*\(")
-_INCLUDE = re.compile(
-    r'(?:#[ \t]*(?:include\w*|import|embed|define[ \t]+\w+)|\.incbin|\.include)[ \t]*\\?["<]([^">\\\n]+)'
-)
 _GLOBS_BELOW = re.compile(r'Glob\((?:\w+\.Join\()?"[^"/]*\*[^"/]*(?:/|", *[\w"])')
 _USES_GO = re.compile(r'Command(?:Context)?\((?:[\w.()]+, *)?"go"|"golang\.org/x/tools/go/packages"|"go/build"')
 _USES_FOLDERS = re.compile(r"\.(?:Abs|Chdir|Dir|DirFS|Glob|ParseDir|ReadDir|Walk|WalkDir)\(|\.Dir\b *=")
@@ -90,11 +87,6 @@ def scan(text: str) -> tuple[object, ...]:
         bool(pattern.search(text)) for pattern in (_CONSTRAINT, _USES_GO, _CLIMBS, _ASKS_FOR_CGO, _MAIN, _LISTS_UNNAMED)
     )
     return package, frozenset(imports), named, walked, mentions.programs(text), *signs
-
-
-def included_names(text: str) -> frozenset[str]:
-    """The last parts of the paths that C or assembly includes."""
-    return frozenset(posixpath.basename(path) for path in _INCLUDE.findall(text))
 
 
 @query
