@@ -39,6 +39,7 @@ def test_commits_that_cannot_be_planned_are_listed_and_one_commit_is_refused(rep
     replay = repo.json("replay")
     assert (replay["commits"], replay["all"]["hits"]) == (2, 2)
     assert [entry["commit"] for entry in replay["unplanned"]] == [broken]
+    assert "missed most" not in repo.keyrun("replay").text
 
 
 def test_replay_agrees_with_separate_plans_from_an_empty_store(locked):

@@ -161,8 +161,9 @@ def replay(value: Replay) -> str:
 
     lines = [f"Hits over {counted(value.commits, 'commit')}:"]
     lines += _table([("", *hits(value.all), "all tasks"), ("", *hits(value.tests), "test tasks")])
-    worst = sorted(value.tasks, key=lambda task: task.hits - task.planned)[:_LISTED]
-    lines += ["", "Tasks with the most misses:", *_table(("", *hits(task), task.task) for task in worst)]
+    missed = (task for task in value.tasks if task.hits < task.planned)
+    if worst := sorted(missed, key=lambda task: task.hits - task.planned)[:_LISTED]:
+        lines += ["", "Hits of the tasks that missed most:", *_table(("", *hits(task), task.task) for task in worst)]
     rows = [
         (
             "",
