@@ -65,6 +65,7 @@ class Interpreter:
 
         with open(os.path.join(os.path.dirname(__file__), "prelude.star"), encoding="utf-8") as stream:
             source = stream.read()
+        self._shared_at = re.findall(r"^ {8}(\w+): ", source.partition("\ndef task(")[2], re.MULTILINE).index("shared")
         prelude = starlark.Module()
         prelude.add_callable("_task", self._task)
         prelude.add_callable("_rehearse", lambda: setattr(self, "_rehearsing", True))
@@ -122,7 +123,7 @@ class Interpreter:
         if self._rehearsing:
             self._rehearsing = False
             return name
-        if fields[-1]:
+        if fields[self._shared_at]:
             variants = self._shared.setdefault(name, [])
             is_new = fields not in variants
             variants += [fields] * is_new
