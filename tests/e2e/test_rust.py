@@ -1,3 +1,4 @@
+import platform
 import re
 
 import pytest
@@ -226,6 +227,26 @@ def test_nothing_that_a_pattern_of_members_matches_is_dropped_in_silence(workspa
     error = workspace.write({"crates/left/src/lib.rs": TEST}).error("plan")
     assert (error["code"], error["path"]) == ("bad_manifest", "Cargo.toml")
     assert '"crates/left" has no Cargo.toml' in error["message"]
+
+
+def test_cargos_settings_name_inputs_and_the_target_of_a_binary(workspace):
+    target = f"{platform.machine()}-unknown-linux-gnu"
+    workspace.write(
+        {
+            ".cargo/config.toml": f'build.target = "{target}"\ntarget.{target}.runner = "bash tools/run.sh"\n'
+            'env.CASES = { value = "cases", relative = true }\n',
+            "crates/app/src/main.rs": 'fn main() { print!("{}", env!("CASES")) }',
+            "cases/a": "",
+            "tools/run.sh": "",
+        }
+    )
+    assert workspace.moved_by({"cases/b": ""}) == {"test:crates/app"}
+    assert crates_tested(workspace.moved_by({"tools/run.sh": '"$@"'})) == {"app", "base", "notes"}
+    workspace.define("""
+        load("@keyrun//rust:v1", "cargo_binary")
+        task(name = "use", run = "bin/app", deps = [cargo_binary(name = "app", crate = "crates/app")])
+    """).run()
+    assert workspace.log("use") == "/workspace/cases"
 
 
 def test_a_lone_crate_and_a_root_crate_with_members(locked):

@@ -3,6 +3,8 @@ load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "plac
 # Debug information would double what is compiled, linked and stored, and a panic names its line without it.
 _ENV = {"CARGO_INCREMENTAL": "0", "CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_PROFILE_TEST_DEBUG": "0"}
 
+_PROFILE_FOLDERS = {"dev": "debug", "test": "debug", "bench": "release"}
+
 # With these, cargo tests a library even if its manifest says not to.
 _EVERY_LIBRARY = ("--lib", "--all-targets", "--doc")
 
@@ -38,7 +40,9 @@ def cargo_binary(
     run = lines(
         own["run"],
         words(["cargo", "build", "--profile=" + profile, "--bin=" + bin] + _selecting(found) + flags),
-        "install -D %s %s" % (quote("target/%s/%s" % ("debug" if profile == "dev" else profile, bin)), quote("/workspace/" + out)),
+        "# For a named target, it is one folder further down.",
+        "built=$(find target -maxdepth 3 -type f -path %s)" % quote("*/%s/%s" % (_PROFILE_FOLDERS.get(profile, profile), bin)),
+        'install -D "$built" ' + quote("/workspace/" + out),
     )
     return rule_task(name, fields, outputs = [out], **(own | {"run": run}))
 

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from keyrun.define.analysis import formats, mentions
-from keyrun.define.analysis.inputs import without
+from keyrun.define.analysis.inputs import found_upwards, without
 from keyrun.define.analysis.rust.workspaces import crate, manifest, manifest_path, root_of, workspace
 from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.files import FOLDER, is_within, join
@@ -70,6 +70,9 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
         root
     }
     literals = frozenset().union(*(file.literals for file in files.values()))
+    paths.update(
+        path for variable, path in _configured(view, root) if variable in literals or (with_tests and not variable)
+    )
     if "CARGO_PKG_README" in literals:
         paths.update(_readme(view, folder, root))
     paths.update(without(view, folder, unwanted.union(mentions.paperwork(view, folder, literals))))
@@ -83,6 +86,23 @@ def sources(view: View, folder: str, with_tests: bool) -> Sources:
     programs = frozenset().union(*(file.programs for file in files.values()))
     has_tests = "test" in manifest(view, folder) or any(file.has_tests for file in files.values())
     return Sources(frozenset(paths), programs, has_tests, sees_workspace)
+
+
+@query
+def _configured(view: View, root: str) -> tuple[tuple[str, str], ...]:
+    """The paths in cargo's settings, each with the variable that holds it, or "" for a runner of tests."""
+    found = []
+    for path in found_upwards(view, root, ".cargo/config.toml", ".cargo/config"):
+        settings = view.parsed(path, formats.toml)
+        with formats.reading(path):
+            variables = ((name, spec) for name, spec in settings.get("env", {}).items() if isinstance(spec, dict))
+            written = [(name, spec["value"]) for name, spec in variables if spec.get("relative")]
+            for runner in (target.get("runner", ()) for target in settings.get("target", {}).values()):
+                written += [
+                    ("", word) for word in (runner.split() if isinstance(runner, str) else runner) if "/" in word
+                ]
+            found += [(name, resolve(path.rpartition(".cargo/")[0], value)) for name, value in written]
+    return tuple((name, path) for name, path in found if path is not None)
 
 
 def _readme(view: View, folder: str, root: str) -> list[str]:
