@@ -118,13 +118,13 @@ def test_other_peoples_crates_are_compiled_once_with_the_workspaces_features(wor
         for name in ("app", "base", "notes"):
             assert compiled(workspace, f"test:crates/{name}") == {name}
         assert workspace.log("test:crates/app").count("test it ... ok") == 1
-        helpers = ("download:.", "deps:.", "build:crates/base")
+        helpers = ("download:.", "deps:.", "library:crates/base")
         again = workspace.run("--rerun", *helpers)
         assert again.each("outputs") == {name: run.task(name)["outputs"] for name in helpers}
 
         workspace.write({"crates/base/src/lib.rs": "pub fn answer() -> u32 { 43 }\n"})
         edited = workspace.run(status=1)
-        assert edited.ran == {"build:crates/base", "test:crates/base", "test:crates/app"}
+        assert edited.ran == {"library:crates/base", "test:crates/base", "test:crates/app"}
         assert "left: 43" in workspace.log("test:crates/app")
 
         workspace.define("""
@@ -249,6 +249,11 @@ def test_cargos_settings_name_inputs_and_the_target_of_a_binary(workspace):
     assert workspace.log("use") == "/workspace/cases"
 
 
+def test_a_library_may_share_its_folder_with_another_ecosystems_build(workspace):
+    workspace.write({".go-version": "1.26", "crates/base/go.mod": "module m\n", "crates/base/m.go": "package m\n"})
+    assert {"build:crates/base", "library:crates/base"} <= workspace.fingerprints().keys()
+
+
 def test_a_lone_crate_and_a_root_crate_with_members(locked):
     own = 'version = "1.0.0"'
     locked.write({"rust-toolchain": "1.96\n", "Cargo.toml": crate("top", version=own), "src/lib.rs": TEST})
@@ -262,5 +267,5 @@ def test_a_lone_crate_and_a_root_crate_with_members(locked):
             "fuzz/Cargo.toml": crate("fuzz", "[workspace]", version=own),
         }
     )
-    assert locked.run().ran == {"deps:.", "build:.", "test:.", "test:aid"}
+    assert locked.run().ran == {"deps:.", "library:.", "test:.", "test:aid"}
     assert compiled(locked, "test:aid") == {"aid"}

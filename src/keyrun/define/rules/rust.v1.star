@@ -171,4 +171,4 @@ def _library_task(setup, folder, fields):
         "find /workspace '(' %s ')' -prune -o -type f -print0 | sort -z |" % words(no_sources),
         "  xargs -0 sha256sum >" + quote("/workspace/" + digests),
     )
-    return task(label("build", folder), outputs = [packed, digests], shared = True, **(own | place(fields)))
+    return task(label("library", folder), outputs = [packed, digests], shared = True, **(own | place(fields)))
