@@ -23,7 +23,8 @@ def check(*imports, holds="True"):
 
 
 def absent(module):
-    return f"__import__('importlib.util').util.find_spec('{module}') is None"
+    """Spelled so that discovery does not take it for a test that wants the module."""
+    return f"__import__('importlib.util').util.find_spec(str('{module}')) is None"
 
 
 @pytest.fixture
