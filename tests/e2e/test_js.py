@@ -437,3 +437,17 @@ def test_patch_package_runs_where_and_as_it_is_called(locked, lock, npm):
     lock("npm")
     locked.run()
     assert "first second" in locked.log("test:p/a")
+
+
+@pytest.mark.parametrize("path", ["types/globals.d.ts", "p/b/test/helpers.js"])
+def test_declarations_and_exported_helpers_are_inputs(locked, path):
+    locked.write(workspace("npm", scripts={"test": "jest"})).write(
+        {
+            "tsconfig.json": "{}",
+            "p/a/package.json": manifest("a"),
+            "p/a/a.test.ts": "import 'b/testing'\n",
+            "p/b/package.json": manifest("b", exports={"./testing": "./test/helpers.js"}),
+            path: "",
+        }
+    )
+    assert "test:p/a" in locked.moved_by({path: "// edited\n"})

@@ -121,7 +121,12 @@ def typescript(text: str, path: str) -> TypeScript:
             tuple(strings_in(data.get("extends"))),
             paths([reference["path"] for reference in data.get("references") or []]),
             tuple(aliases),
-            paths(data.get("include"), data.get("files"), options.get("typeRoots"), options.get("rootDirs")),
+            paths(
+                data.get("include", data.get("files", ".")),
+                data.get("files"),
+                options.get("typeRoots"),
+                options.get("rootDirs"),
+            ),
             paths(options.get("outDir"), options.get("declarationDir")),
             tuple(strings_in([options.get("jsxImportSource"), options.get("plugins")])),
         )

@@ -25,7 +25,7 @@ from keyrun.define.analysis.js.parts import (
     outside,
 )
 from keyrun.define.analysis.js.sources import Source, test_part
-from keyrun.define.analysis.js.workspace import MANIFEST, relative, workspace
+from keyrun.define.analysis.js.workspace import MANIFEST, package, relative, workspace
 from keyrun.define.analysis.view import View, query, resolve
 from keyrun.model.files import FOLDER, is_within, join
 
@@ -90,6 +90,10 @@ class Reader:
             self._uses.add((TSCONFIG, path))
             if view.is_file(path):
                 self._compiled_with(path)
+        for written in package(view, folder).entry_points if view.is_file(join(folder, MANIFEST)) else ():
+            offered = resolve(folder, mentions.fixed_part(written))
+            if offered is not None and not outside([offered], tests):  # such as helpers for other packages' tests
+                self._uses.update((PATH, file) for file in self._modules(offered))
         return without(view, folder, {*tests, *others})
 
     def _sources(self, by_folder: Mapping[str, Source]) -> None:
