@@ -88,20 +88,10 @@ def test_manifests_as_people_save_them_plan_the_same_and_a_broken_one_gives_its_
 def test_other_peoples_crates_are_compiled_once_with_the_workspaces_features(workspace):
     with registries(workspace) as served:
         source = {"src/lib.rs": 'pub const FANCY: bool = cfg!(feature = "fancy");\n'}
-        tiny = served.crates.publish("tiny", "1.0.0", source, features={"fancy": []})
-        served.crates.publish("tiny", "1.1.0", {"src/lib.rs": "compile_error!();"}, features={"fancy": []})
-        packages = [
-            'name = "app"\nversion = "1.0.0"\ndependencies = ["base", "derive"]',
-            'name = "base"\nversion = "1.0.0"\ndependencies = ["tiny"]',
-            'name = "derive"\nversion = "1.0.0"',
-            'name = "notes"\nversion = "0.1.0"\ndependencies = ["tiny"]',
-            'name = "tiny"\nversion = "1.0.0"\nsource = "registry+https://github.com/rust-lang/crates.io-index"\n'
-            f'checksum = "{tiny.sha256}"',
-        ]
+        served.crates.publish("tiny", "1.0.0", source, features={"fancy": []})
         fancy = 'tiny = { version = "1", features = ["fancy"] }'
         workspace.write(
             {
-                "Cargo.lock": "version = 4\n" + "".join(f"\n[[package]]\n{package}\n" for package in packages),
                 "crates/base/Cargo.toml": crate("base", "[dependencies]", 'tiny = "1"'),
                 "crates/base/tests/outside.rs": "#[test] fn unified() { assert!(tiny::FANCY) }\n",
                 "crates/notes/Cargo.toml": crate("notes", "[dev-dependencies]", fancy, version='version = "0.1.0"'),
@@ -113,6 +103,13 @@ def test_other_peoples_crates_are_compiled_once_with_the_workspaces_features(wor
                 "crates/app/src/main.rs": 'fn main() { println!("{}", derive::id!(base::answer())) }',
             }
         )
+        workspace.define("""
+            task(name = "lock", run = "cargo generate-lockfile", level = "declared", inputs = ["."],
+                 outputs = ["Cargo.lock"], toolchains = [toolchain("rust@1.96")])
+        """).run()
+        workspace.keyrun("outputs", "lock", "--to", ".")
+        (workspace.path / ".keyrun/ci.star").unlink()
+        served.crates.publish("tiny", "1.1.0", {"src/lib.rs": "compile_error!();"}, features={"fancy": []})
         run = workspace.run()
         assert "tiny" in compiled(workspace, "deps:.")
         for name in ("app", "base", "notes"):

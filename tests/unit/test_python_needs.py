@@ -62,3 +62,10 @@ def test_imports_are_found_wherever_they_are_written():
     found = Scan(*scan(source))
     assert found.always_imported == {"a.b", "d", "e", "e.f", "e.h"}
     assert found.imports == found.always_imported | {"j", "k"}
+
+
+@pytest.mark.parametrize(
+    ("bases", "needs_pytest"), [("", True), ("(Shared)", True), ("(unittest.TestCase)", False), ("(A, DbCase)", False)]
+)
+def test_a_class_that_unittest_would_pass_over_needs_pytest(bases, needs_pytest):
+    assert Scan(*scan(f"class TestIt{bases}:\n    def test_a(self): ...\n")).has_plain_tests == needs_pytest
