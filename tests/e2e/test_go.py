@@ -49,6 +49,7 @@ def test_edges_come_from_imports_testdata_and_embedded_files(workspace):
     """Traps 29 and 30."""
     users = {"test:a", "test:a/internal/x", "test:shared"}
     assert set(workspace.fingerprints()) == users | {"test:a/other", "warm:."}
+    assert "warm:." in workspace.fingerprints("test:*") and "warm:." not in workspace.fingerprints("test:a/other")
     assert workspace.moved_by({"shared/more.go": package("shared")}) == users
     assert workspace.moved_by({"shared/assets/a.txt": "b"}) == users
     assert workspace.moved_by({"shared/shared_test.go": with_test("shared", "_ = 1")}) == {"test:shared"}

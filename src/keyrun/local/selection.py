@@ -30,7 +30,7 @@ class Selected:
         self._emitted: Emitted | None = None
         self._by_default = not targets
         self._check_targets_exist()
-        candidates = graph.with_dependencies(defined, always | if_affected | self._searched)
+        candidates = graph.with_warmers(defined, always | if_affected | self._searched)
         project.prepare(candidates.values(), self._resolver)
         project.check_inputs(candidates.values())
 
@@ -43,9 +43,7 @@ class Selected:
             at_base = self._base.fingerprints(self._prepared_at_base)
             if_affected &= set(graph.affected(candidates, project.fingerprints(candidates), at_base))
         self.targets = always | if_affected
-        self.tasks = (
-            graph.with_dependencies(candidates, self.targets | self._searched) if self._base else {**candidates}
-        )
+        self.tasks = graph.with_warmers(candidates, self.targets | self._searched) if self._base else {**candidates}
         """In dependency order. `grow` adds to them."""
         self.notes = list(project.definitions.notes)
         for note in self.notes:

@@ -1,7 +1,8 @@
 """The task graph: order, closure and what a target names."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from keyrun.model.errors import DefinitionError, UsageError, did_you_mean
 from keyrun.model.ids import Fingerprint
@@ -39,6 +40,19 @@ def with_dependencies(tasks: Mapping[str, Task], names: Iterable[str]) -> dict[s
         if task.name in needed:
             needed.update(task.deps)
     return {name: task for name, task in tasks.items() if name in needed}
+
+
+def with_warmers(tasks: Mapping[str, Task], names: Collection[str]) -> dict[str, Task]:
+    """With dependencies, and with any sealed task that fills a cache for several of them."""
+    chosen = with_dependencies(tasks, names)
+    awaited = Counter(
+        name
+        for task in chosen.values()
+        for name in task.after
+        if name in tasks and name not in chosen and set(tasks[name].recipe.caches) & set(task.recipe.caches)
+    )
+    warmers = [name for name, count in awaited.items() if count > 1 and tasks[name].recipe.level == "sealed"]
+    return with_dependencies(tasks, [*names, *warmers]) if warmers else chosen
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:

@@ -16,6 +16,8 @@ for stamp in glob.glob(venv + "/lib/*/site-packages/*.dist-info/uv_cache.json"):
 # What a process compiled before can change the bytes that it writes, so the shares never depend on the machine.
 SHARES = 4
 sources = sorted(os.path.join(top, name) for top, _, names in os.walk(venv + "/lib") for name in names if name.endswith(".py"))
+# Few of these are ever imported, and pytest brings hundreds of lexers.
+sources = [path for path in sources if not any(part in path[len(venv):] for part in ("/tests/", "/pygments/lexers/", "/pygments/styles/"))]
 warnings.simplefilter("ignore")
 for share in range(SHARES):
     if os.fork() == 0:
