@@ -25,7 +25,7 @@ def test_with_a_file_tasks_are_discovered_only_where_it_asks(project):
     assert set(project.define('task(name = "own", run = "true")').fingerprints()) == {"own"}
     project.define('task(name = "own", run = "true", deps = ["test:a"])\ndiscover()\ncheck("pr", tasks = tests())')
     assert project.fingerprints().items() > found.items()
-    assert set(project.fingerprints("pr")) == {"test:a", "test:b"}
+    assert set(project.fingerprints("pr")) == {"test:a", "test:b", "warm:."}
     assert set(project.define('discover(exclude = ["./b/"])').fingerprints()) == {"test:a"}
     assert project.define('discover(only = ["rust"])').plan()["tasks"] == []
     assert project.define('discover(only = ["golang"])').error("plan")["line"] == 1

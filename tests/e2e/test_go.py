@@ -285,5 +285,5 @@ def test_a_module_is_downloaded_built_and_tested_and_an_edit_compiles_only_itsel
 
         go.write({"go.mod": module("example.test/m", "require example.test/lib v1.1.0"), "go.sum": second.go_sum})
         bumped = go.run("test:uses", "test:plain", status=1)
-        assert bumped.each("source") == {"download:.": "ran", "test:uses": "ran", "test:plain": "hit"}
+        assert bumped.each("source") == {"download:.": "ran", "warm:.": "ran", "test:uses": "ran", "test:plain": "hit"}
         assert "v1.1.0" in go.log("test:uses")

@@ -51,7 +51,9 @@ def with_warmers(tasks: Mapping[str, Task], names: Collection[str]) -> dict[str,
         for name in task.after
         if name in tasks and name not in chosen and set(tasks[name].recipe.caches) & set(task.recipe.caches)
     )
-    warmers = [name for name, count in awaited.items() if count > 1 and tasks[name].recipe.level == "sealed"]
+    wanted = (tasks[name] for name, count in awaited.items() if count > 1)
+    # What only a warmer needs could fail a run that would have passed without it.
+    warmers = [task.name for task in wanted if task.recipe.level == "sealed" and chosen.keys() >= set(task.deps)]
     return with_dependencies(tasks, [*names, *warmers]) if warmers else chosen
 
 
