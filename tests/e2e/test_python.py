@@ -360,7 +360,7 @@ def test_a_project_with_no_tests_says_so(locked):
 
 
 def test_keyrun_plans_its_own_checks(locked):
-    for name in ("src", "tests"):
+    for name in ("benchmarks", "src", "tests"):
         shutil.copytree(CHECKOUT / name, locked.path / name, ignore=shutil.ignore_patterns("__pycache__"))
     locked.write({name: (CHECKOUT / name).read_bytes() for name in ("pyproject.toml", "README.md", ".gitignore")})
     before = locked.define((CHECKOUT / ".keyrun/ci.star").read_text()).plan("pr").each("fingerprint")

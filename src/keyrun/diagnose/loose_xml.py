@@ -1,0 +1,33 @@
+"""The known elements of a document that is not well-formed. XML parsers give up on it, or drop what follows a fault."""
+
+import html
+import re
+from collections.abc import Iterable
+from typing import Protocol
+
+_ATTRIBUTE = re.compile(r"""(?<![\w:.-])([\w:.-]+)\s*=\s*(?:"([^"]*)"|'([^']*)')""")
+
+
+class Target(Protocol):
+    def start(self, tag: str, attributes: dict[str, str]) -> None: ...
+    def data(self, text: str) -> None: ...
+    def end(self, tag: str) -> None: ...
+
+
+def read_loosely(text: str, tags: Iterable[str], target: Target) -> None:
+    """Any other markup counts as text."""
+    attributes = r"""(?:\s+[\w:.-]+\s*=\s*(?:"[^"]{0,100000}+"|'[^']{0,100000}+'))*+\s*/?(?=>)|[^<>]*+"""
+    pieces = re.compile(rf"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|<(/?)({'|'.join(tags)})(?=[\s/>])({attributes})>?", re.DOTALL)
+    position = 0
+    for piece in pieces.finditer(text):
+        target.data(html.unescape(text[position : piece.start()]))
+        position = piece.end()
+        literal, closes, tag, rest = piece.groups()
+        if tag is None:
+            target.data(literal)
+            continue
+        if not closes:
+            target.start(tag, {name: html.unescape(one or other) for name, one, other in _ATTRIBUTE.findall(rest)})
+        if closes or rest.endswith("/"):
+            target.end(tag)
+    target.data(html.unescape(text[position:]))

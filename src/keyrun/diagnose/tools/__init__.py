@@ -1,0 +1,1 @@
+"""Readers of tools' plain output, one file for each family."""
