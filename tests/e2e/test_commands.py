@@ -37,7 +37,7 @@ def test_a_pipe_gets_plain_lines_and_a_failure_as_soon_as_it_fails(repo):
         "failed   bad one  _, exit status 7",
         "passed   slow  _",
         "failed:  bad one  exit status 7",
-        "Next: `keyrun logs 'bad one'` for all of its output, `keyrun repro 'bad one'` for a shell.",
+        "Next: `keyrun failures` for the errors, `keyrun repro 'bad one'` for a shell.",
         "FAILED  2 tasks: 2 ran, 1 failed  (_)",
     ]
 

@@ -93,7 +93,7 @@ def test_an_ordinary_user_gets_the_same_keys_outputs_and_limits(public_folder, s
 
 def copy_builtin_packages(folder):
     folder.mkdir(parents=True)
-    platform, pins, _ = lock.parse(LOCK.read_bytes())
+    platform, pins, *_ = lock.parse(LOCK.read_bytes())
     names = {"-".join(package.name_version_build) for package in pins[platform, lock.ROOT]}
     for entry in (CACHE / "keyrun/conda/packages").iterdir():
         if entry.name.startswith((*names, "bubblewrap-", "libcap-")):

@@ -99,13 +99,16 @@ def test_a_harmed_toolchain_is_installed_again(repo, channel, unique, harm):
 
 
 @pytest.mark.parametrize("after", ["", " || true"], ids=["failing", "passing"])
-def test_a_toolchain_deleted_under_a_task_is_a_machine_failure(repo, channel, unique, after):
+def test_a_toolchain_deleted_under_a_task_is_installed_again(repo, channel, unique, after):
     channel.publish(unique, "1.0")
     process = use(repo, f"{unique}@1", run=f"{GATE}; {unique}{after}").start("run", "--json")
     release = at_gate(repo)
     shutil.rmtree(installed(unique).parents[1])
     release()
-    assert Report(finish(process, 3).json).task("t")["verdict"] == "machine"
+    at_gate(repo)()
+    done = finish(process)
+    assert "tried again: its root or toolchain was changed" in done.stderr
+    assert (Report(done.json).task("t")["verdict"], repo.log("t")) == ("passed", f"{unique} 1.0\n")
 
 
 def test_go_has_cgo_off_unless_there_is_a_compiler(repo, channel):

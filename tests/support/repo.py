@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -163,7 +164,7 @@ def finish(process, status=0, stdin=None):
         process.kill()
     done = Done(process.returncode, stdout or b"", stderr.decode(errors="replace"))
     assert status is None or done.status == status, f"{process.args}: {done.stdout[-3000:]}\n{done.stderr[-3000:]}"
-    assert "Traceback" not in done.stderr, done.stderr
+    assert not re.search(r"(?m)^(?!  \| ).*Traceback", done.stderr), done.stderr  # a task's own is quoted
     return done
 
 

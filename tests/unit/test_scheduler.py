@@ -10,7 +10,7 @@ def task(name, deps=(), cpus=1, memory=1):
 
 def test_failures_and_what_they_need_come_first_then_the_longest_path():
     tasks = {t.name: t for t in [task("slow"), task("a"), task("b", "a"), task("c"), task("red", "c"), task("new")]}
-    ranked = priorities(tasks, {"red"}, {"slow": 8, "a": 5, "b": 5, "c": 0.1, "red": 0.1})
+    ranked = priorities(tasks, {"red": 1}, {"slow": 8, "a": 5, "b": 5, "c": 0.1, "red": 0.1})
     assert sorted(ranked, key=ranked.get) == ["c", "red", "a", "slow", "b", "new"]
 
 
@@ -30,7 +30,7 @@ def test_random_graphs_finish_in_order_and_within_capacity():
         for name in map(str, range(30)):
             deps = dice.sample(list(tasks), min(len(tasks), dice.randint(0, 3)))
             tasks[name] = task(name, deps, dice.randint(1, 5), dice.randint(1, 12))
-        frontier, queue, ranked = Frontier(tasks), Queue(Capacity(4, 10)), priorities(tasks, set(), {})
+        frontier, queue, ranked = Frontier(tasks), Queue(Capacity(4, 10)), priorities(tasks, {}, {})
         running, done = [], set()
         while len(done) < len(tasks):
             for name in frontier.take():

@@ -1,7 +1,6 @@
 """The commands. Each imports its operation when it is called, so that none pays for the others."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -10,9 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from keyrun.cli import text
-from keyrun.cli.output import print_json, printable, write, writing_to
+from keyrun.cli.output import print_json, write, writing_to
 from keyrun.cli.progress import progress_for
 from keyrun.model.environment import CONDA_SUBDIRS
+from keyrun.model.text import printable
 
 if TYPE_CHECKING:
     from keyrun.local.session import Session
@@ -22,11 +22,14 @@ T = TypeVar("T")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on stdout.")
 run_option = click.option("--run", "run_id", metavar="ID", help="This run, not the latest one with the task.")
 rev_option = click.option("--rev", metavar="REV", help="Use this commit instead of the working tree.")
-base_option = click.option("--base", metavar="REV", help="Compare with the merge base with REV, for affected().")
+base_option = click.option("--base", metavar="REV", help="Compare with the merge base with REV.")
+jobs_option = click.option(
+    "-j", "--jobs", type=click.IntRange(1, 4096), metavar="N", help="How many cpus tasks may take together."
+)
 targets_argument = click.argument("targets", nargs=-1, metavar="[TARGET]...")
 
 
-def _perform(operation: Callable[["Session"], T], as_json: bool, render: Callable[[T], str]) -> T:
+def perform(operation: Callable[["Session"], T], as_json: bool, render: Callable[[T], str]) -> T:
     from keyrun.local.session import in_session
 
     context = click.get_current_context()
@@ -59,9 +62,10 @@ def keyrun(context: click.Context, folder: str) -> None:
 @targets_argument
 @rev_option
 @base_option
-@click.option("-j", "--jobs", type=click.IntRange(1, 4096), metavar="N", help="How many cpus tasks may take together.")
+@jobs_option
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
 @click.option("--rerun", is_flag=True, help="Ignore stored results for the targets.")
+@click.option("--no-diagnose", is_flag=True, help="Do not run a failed task at the base, or with more inputs.")
 @json_option
 def run(
     targets: tuple[str, ...],
@@ -70,6 +74,7 @@ def run(
     jobs: int | None,
     fail_fast: bool,
     rerun: bool,
+    no_diagnose: bool,
     as_json: bool,
 ) -> int:
     """Run the tasks that have no stored result.
@@ -81,9 +86,11 @@ def run(
     from keyrun.local.run import run
 
     def operation(session: "Session") -> "text.Run":
-        return run(session, targets, rev=rev, base=base, jobs=jobs, fail_fast=fail_fast, rerun=rerun)
+        return run(
+            session, targets, rev=rev, base=base, jobs=jobs, fail_fast=fail_fast, rerun=rerun, diagnose=not no_diagnose
+        )
 
-    return _perform(operation, as_json, text.run).exit_status
+    return perform(operation, as_json, text.run).exit_status
 
 
 @keyrun.command()
@@ -99,7 +106,7 @@ def plan(targets: tuple[str, ...], rev: str | None, base: str | None, explain: b
     """
     from keyrun.local.plan import plan
 
-    _perform(lambda s: plan(s, targets, rev=rev, base=base), as_json, lambda value: text.plan(value, explain))
+    perform(lambda s: plan(s, targets, rev=rev, base=base), as_json, lambda value: text.plan(value, explain))
 
 
 @keyrun.command()
@@ -110,29 +117,35 @@ def explain(task: str, run_id: str | None, as_json: bool) -> None:
     """Say why TASK ran or was a hit, and what its key was made of."""
     from keyrun.local.explain import explain
 
-    _perform(lambda session: explain(session, task, run_id), as_json, text.explanation)
+    perform(lambda session: explain(session, task, run_id), as_json, text.explanation)
 
 
 @keyrun.command()
 @click.argument("task")
 @click.option("--lines", metavar="A:B", default=":", help="Only lines A to B, from 1. Either may be left out.")
+@click.option("--failed", is_flag=True, help="Only its failure: the first error, the failing tests and an excerpt.")
 @run_option
 @json_option
-def logs(task: str, lines: str, run_id: str | None, as_json: bool) -> None:
+def logs(task: str, lines: str, failed: bool, run_id: str | None, as_json: bool) -> None:
     """Print what TASK printed, byte for byte. For a hit, that is the log of the reused execution."""
     from keyrun.local.logs import Lines, log_bytes, log_page
 
-    match = re.fullmatch(r"([0-9]{0,15}):([0-9]{0,15})", lines)
-    wanted = Lines(int(match[1] or 1), int(match[2]) if match[2] else None) if match else None
-    if wanted is None or wanted.first < 1 or (wanted.last is not None and wanted.last < wanted.first):
-        raise click.BadParameter("write A:B with 1 <= A <= B, such as 120:180.", param_hint="--lines")
+    wanted = Lines.parse(lines)
+    if failed:
+        from keyrun.cli.failure_text import failure
+        from keyrun.local.failures import failed_log
+
+        if lines != ":":
+            raise click.UsageError("--failed chooses the lines itself, so it cannot go with --lines.")
+        perform(lambda session: failed_log(session, task, run_id), as_json, failure)
+        return
 
     def copy(session: "Session") -> None:
         chunks = log_bytes(session, task, run_id, wanted)[1]
         with writing_to(sys.stdout):
             sys.stdout.buffer.writelines(chunks)
 
-    _perform((lambda session: log_page(session, task, run_id, wanted)) if as_json else copy, as_json, lambda _: "")
+    perform((lambda session: log_page(session, task, run_id, wanted)) if as_json else copy, as_json, lambda _: "")
 
 
 @keyrun.command()
@@ -147,7 +160,7 @@ def outputs(task: str, to: str, run_id: str | None, as_json: bool) -> None:
     """
     from keyrun.local.outputs import write_outputs
 
-    _perform(lambda session: write_outputs(session, task, run_id, to), as_json, text.outputs)
+    perform(lambda session: write_outputs(session, task, run_id, to), as_json, text.outputs)
 
 
 @keyrun.command()
@@ -164,7 +177,7 @@ def repro(task: str, command: tuple[str, ...], run_id: str | None, as_json: bool
     from keyrun.local.repro import repro
 
     stdout = (sys.stderr if as_json else sys.stdout).fileno()
-    return _perform(lambda s: repro(s, task, run_id, command, stdout), as_json, lambda _: "").exit_code
+    return perform(lambda s: repro(s, task, run_id, command, stdout), as_json, lambda _: "").exit_code
 
 
 @keyrun.group()
@@ -179,7 +192,7 @@ def list_runs(limit: int, as_json: bool) -> None:
     """List runs, newest first."""
     from keyrun.local.history import list_runs
 
-    _perform(lambda session: list_runs(session, limit), as_json, text.runs)
+    perform(lambda session: list_runs(session, limit), as_json, text.runs)
 
 
 @runs.command("show")
@@ -189,7 +202,7 @@ def show_run(run_id: str | None, as_json: bool) -> None:
     """Show a run's tasks and timings. The default is the latest run."""
     from keyrun.local.history import show_run
 
-    _perform(lambda session: show_run(session, run_id), as_json, text.run_detail)
+    perform(lambda session: show_run(session, run_id), as_json, text.run_detail)
 
 
 @keyrun.command()
@@ -199,7 +212,7 @@ def init(dry_run: bool, as_json: bool) -> None:
     """Write the discovered tasks to .keyrun/ci.star, to edit. Their keys stay the same."""
     from keyrun.local.init import init
 
-    _perform(lambda session: init(session, dry_run=dry_run), as_json, text.initialized)
+    perform(lambda session: init(session, dry_run=dry_run), as_json, text.initialized)
 
 
 @keyrun.command()
@@ -215,21 +228,24 @@ def replay(commits: int, rev: str | None, current_definitions: bool, as_json: bo
     """
     from keyrun.local.replay import replay
 
-    _perform(lambda s: replay(s, commits, rev=rev, current_definitions=current_definitions), as_json, text.replay)
+    perform(lambda s: replay(s, commits, rev=rev, current_definitions=current_definitions), as_json, text.replay)
 
 
 @keyrun.command()
 @click.option("--update", is_flag=True, help="Move every pin to the newest version that matches.")
+@click.option("--timings", is_flag=True, help="Pin the latest timings of tasks with shards, and move no other pin.")
 @click.option("--platform", type=click.Choice(list(CONDA_SUBDIRS)), help="The platform of tasks that name none.")
 @json_option
-def lock(update: bool, platform: str | None, as_json: bool) -> None:
-    """Pin the root, toolchains, rule libraries and platform in .keyrun/lock.
+def lock(update: bool, timings: bool, platform: str | None, as_json: bool) -> None:
+    """Pin the root, toolchains, rule libraries, platform and shards' timings in .keyrun/lock.
 
     Commit that file, and keys are the same on every machine. Existing pins are kept.
     """
     from keyrun.local.lock import write_lock
 
-    _perform(lambda session: write_lock(session, update=update, platform=platform), as_json, text.locked)
+    perform(
+        lambda session: write_lock(session, update=update, timings=timings, platform=platform), as_json, text.locked
+    )
 
 
 @keyrun.command()
@@ -238,7 +254,7 @@ def doctor(as_json: bool) -> int:
     """Check that this host can run tasks, and say how to mend it if not."""
     from keyrun.local.doctor import doctor
 
-    return 0 if _perform(doctor, as_json, text.diagnosis).ok else 3
+    return 0 if perform(doctor, as_json, text.diagnosis).ok else 3
 
 
 @keyrun.command()
@@ -253,4 +269,4 @@ def gc(max_size: str | None, as_json: bool) -> None:
     from keyrun.store.settings import size_setting
 
     bound = None if max_size is None else size_setting("--max-size", max_size)
-    _perform(lambda session: collect_garbage(session, bound), as_json, text.eviction)
+    perform(lambda session: collect_garbage(session, bound), as_json, text.eviction)

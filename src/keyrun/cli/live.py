@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from keyrun.cli import text
-from keyrun.cli.output import printable
 from keyrun.cli.progress import Progress
 from keyrun.model.results import Reason, TaskRun
+from keyrun.model.text import printable
 from keyrun.model.units import format_size
 
 if TYPE_CHECKING:
     import rich.progress
 
-_COLOURS = {"passed": "green", "failed": "bold red", "machine": "bold yellow", "canceled": "dim"}
+_COLOURS = {"passed": "green", "failed": "bold red", "failing": "red", "machine": "bold yellow", "canceled": "dim"}
 _OVERALL = ("overall", "")
 
 

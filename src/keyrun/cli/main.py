@@ -32,7 +32,7 @@ def main() -> NoReturn:
 def _dispatch(args: Sequence[str]) -> int:
     import click
 
-    from keyrun.cli.commands import keyrun
+    from keyrun.cli.diagnose_commands import keyrun  # with the other commands too
     from keyrun.cli.output import print_error
 
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)

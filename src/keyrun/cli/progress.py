@@ -3,16 +3,19 @@
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from typing import TextIO
 
 from keyrun.cli import text
-from keyrun.cli.output import printable, write
+from keyrun.cli.output import write
 from keyrun.model.observer import Observer
 from keyrun.model.results import Reason, TaskRun
+from keyrun.model.text import printable
 from keyrun.model.units import format_duration
 
 TAIL_LINES = 40
+FAILING_SHOWN = 20
 
 
 class Progress(Observer):
@@ -20,6 +23,7 @@ class Progress(Observer):
         self._stream = stream
         self._lock = threading.RLock()
         self._said: set[str] = set()
+        self._failing: Counter[str] = Counter()
 
     def warning(self, message: str) -> None:
         self._once(f"warning: {message}")
@@ -32,6 +36,15 @@ class Progress(Observer):
 
     def started(self, task: str, reasons: Sequence[Reason]) -> None:
         self._line("start", f"{task}  {text.first_reason(reasons)}", self._stream)
+
+    def test_failed(self, task: str, test: str) -> None:
+        with self._lock:
+            self._failing[task] += 1
+            if self._failing[task] <= FAILING_SHOWN:
+                self._line("failing", f"{task}  {test}", self._stream)
+
+    def checking(self, task: str, how: str) -> None:
+        self._line("check", f"{task}  {how}", self._stream)
 
     def finished(self, task: TaskRun, log_tail: bytes) -> None:
         notes = [] if task.duration_s is None else [format_duration(task.duration_s)]
@@ -53,7 +66,7 @@ class Progress(Observer):
     def close(self) -> None: ...
 
     def _note(self, task: TaskRun) -> str | None:
-        return task.message if task.status == "FAILED" else None
+        return task.message if task.failure_kind else None
 
     def _once(self, message: str) -> None:
         with self._lock:

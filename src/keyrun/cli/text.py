@@ -22,11 +22,12 @@ if TYPE_CHECKING:
     from keyrun.local.run import Run as Run
     from keyrun.store.eviction import Eviction
 
-_LISTED = 20
+LISTED = 20
+_EXCUSES = {"pre_existing": "; it fails alike at the base", "flaky": "; it has also passed with the same key"}
 
 
 def reason(why: Reason) -> str:
-    if why.kind in ("new", "failed_before", "evicted", "uncached"):
+    if why.kind in ("new", "failed_before", "evicted", "trust", "uncached"):
         return f"{why.kind.replace('_', ' ')}: {why.detail}"
     subject = "command" if why.kind == "command" else f"{why.kind} {why.name}"
     return f"{subject} {why.detail}" if why.detail in ("added", "changed", "removed") else f"{subject}: {why.detail}"
@@ -47,12 +48,14 @@ def counted(number: int, noun: str) -> str:
 
 def run(value: Run) -> str:
     failed = [task for task in value.tasks if task.status == "FAILED"]
-    lines = _table(("failed:", task.task, task.message or "") for task in failed[:_LISTED])
-    flaky = [task.task for task in value.tasks if task.verdict == "flaky"]
-    lines += _table(("flaky:", name, "it passed, but has also failed with the same key") for name in flaky[:_LISTED])
+    lines = table(("failed:", task.task, f"{task.message}{_EXCUSES.get(task.verdict, '')}") for task in failed[:LISTED])
+    flaky = [task for task in value.tasks if task.verdict == "flaky" and task.status == "PASSED"]
+    lines += table(
+        ("flaky:", t.task, t.message or "it passed, but has also failed with the same key") for t in flaky[:LISTED]
+    )
     if tested := next((task for task in failed if task.execution), None):
         name = shlex.quote(tested.task)
-        lines.append(f"Next: `keyrun logs {name}` for all of its output, `keyrun repro {name}` for a shell.")
+        lines.append(f"Next: `keyrun failures` for the errors, `keyrun repro {name}` for a shell.")
     lines += [f"note: {note}" for note in value.notes] if value.counts["ran"] else []  # they have scrolled away
     return "\n".join([*lines, f"{value.status}  {_counts(value.counts)}  ({value.run})"])
 
@@ -65,7 +68,7 @@ def plan(value: Plan, explain: bool) -> str:
             rows += [("", "", reason(why)) for why in task.reasons]
         elif task.state != "hit":
             rows.append((task.state, task.task, first_reason(task.reasons)))
-    lines = _table(rows)
+    lines = table(rows)
     if changes := value.changes:
         groups = {"added": changes.added, "removed": changes.removed, "redefined": changes.redefined}
         listed = [f"  {label}: {', '.join(names)}" for label, names in groups.items() if names]
@@ -77,31 +80,31 @@ def explanation(value: Explanation) -> str:
     source = {"hit": "a hit", "joined": "joined another execution", "ran": "ran", None: "not executed"}[value.source]
     lines = [f"{value.task}: {value.status}{', flaky' if value.flaky else ''} ({source}, in {value.run})"]
     rows = [("message", value.message)] if value.message else []
-    rows += _labelled("why", map(reason, value.reasons))
+    rows += labelled("why", map(reason, value.reasons))
     if value.source == "hit":
         rows.append(("why", "a pass with the same key was stored"))
     if value.key:
         rows.append(("key", value.key))
     if value.manifest:
         own = value.manifest["task"]
-        rows += _labelled("command", command(own["command"]).strip().splitlines())
-        rows += _labelled("inputs", [path or "." for path in own["inputs"]])
-        rows += _labelled("outputs", own["outputs"])
-        rows += _labelled("env", [f"{name}={text}" for name, text in own["env"]])
-        rows += _labelled("toolchains", own["tools"])
-        rows += _labelled("deps", [f"outputs {digest[:12]}" for digest in value.manifest["deps"]])
+        rows += labelled("command", command(own["command"]).strip().splitlines())
+        rows += labelled("inputs", [path or "." for path in own["inputs"]])
+        rows += labelled("outputs", own["outputs"])
+        rows += labelled("env", [f"{name}={text}" for name, text in own["env"]])
+        rows += labelled("toolchains", own["tools"])
+        rows += labelled("deps", [f"outputs {digest[:12]}" for digest in value.manifest["deps"]])
         rows.append(("sandbox", f"{own['level']}, {own['platform']}, root {own['root'][:17]}"))
     if execution := value.execution:
-        took = f"{format_duration(execution.duration_s)}, {format_duration(execution.cpu_s)} of processor time"
+        spent = f"{format_duration(execution.duration_s)}, {format_duration(execution.cpu_s)} of processor time"
         peak = f", {format_size(execution.peak_memory)} at most" if execution.peak_memory else ""
-        rows.append(("executed", f"{execution.started_at}, for {took}{peak}"))
-        rows += _labelled("limits", [f"{name} by {means}" for name, means in execution.limits_enforced.items()])
+        rows.append(("executed", f"{execution.started_at}, for {spent}{peak}"))
+        rows += labelled("limits", [f"{name} by {means}" for name, means in execution.limits_enforced.items()])
         fetches = sorted(execution.fetches or (), key=lambda fetch: (not fetch["error"], fetch["pinned"]))
-        rows += _labelled("fetched", map(_fetch, fetches))
+        rows += labelled("fetched", map(_fetch, fetches))
         if execution.expires_at:
             at_once = execution.expires_at == execution.started_at
             rows.append(("reused", "never, as a fetch failed" if at_once else f"until {execution.expires_at}"))
-    return "\n".join(lines + _table(("", *row) for row in rows))
+    return "\n".join(lines + table(("", *row) for row in rows))
 
 
 def _fetch(fetch: Mapping[str, Any]) -> str:
@@ -116,22 +119,22 @@ def outputs(value: Outputs) -> str:
         return f"{value.task} declares no outputs."
     amount = f"{counted(value.files, 'file')}, {format_size(value.size)}"
     wrote = f"Wrote {', '.join(value.outputs)} under {value.to} ({amount})."
-    return "\n".join([*_table(_labelled("removed", value.removed)), wrote])
+    return "\n".join([*table(labelled("removed", value.removed)), wrote])
 
 
 def runs(value: Runs) -> str:
     rows = [
-        (r.run, r.status, r.started_at, _took(r.duration_s), (r.commit or "working tree")[:12], _counts(r.counts))
+        (r.run, r.status, r.started_at, took(r.duration_s), (r.commit or "working tree")[:12], _counts(r.counts))
         for r in value.runs
     ]
-    return "\n".join(_table(rows)) or "No runs yet."
+    return "\n".join(table(rows)) or "No runs yet."
 
 
 def run_detail(value: RunDetail) -> str:
-    took = f", took {_took(value.duration_s)}" if value.duration_s else ""
-    heading = f"{value.run} of {value.commit or 'the working tree'}, started {value.started_at}{took}"
-    rows = [(t.status, t.source or "", t.task, _took(t.duration_s), outcome(t)) for t in value.tasks]
-    return "\n".join([heading, *_table(rows), f"{value.status}  {_counts(value.counts)}"])
+    spent = f", took {took(value.duration_s)}" if value.duration_s else ""
+    heading = f"{value.run} of {value.commit or 'the working tree'}, started {value.started_at}{spent}"
+    rows = [(t.status, t.source or "", t.task, took(t.duration_s), outcome(t)) for t in value.tasks]
+    return "\n".join([heading, *table(rows), f"{value.status}  {_counts(value.counts)}"])
 
 
 def outcome(task: TaskRun) -> str:
@@ -143,8 +146,9 @@ def locked(value: Locked) -> str:
         ("pinned" if p.changed else "kept", p.request, p.platform, counted(p.packages, "package")) for p in value.pins
     ]
     rows += [("pinned" if p.changed else "kept", p.git, p.rev, p.commit[:12]) for p in value.libraries]
+    rows += [("pinned" if p.changed else "kept", p.task, "timings", took(p.seconds)) for p in value.timings]
     return "\n".join(
-        [*_table(rows), f"Wrote {value.path}. Commit it." if value.changed else f"{value.path} is up to date."]
+        [*table(rows), f"Wrote {value.path}. Commit it." if value.changed else f"{value.path} is up to date."]
     )
 
 
@@ -160,10 +164,10 @@ def replay(value: Replay) -> str:
         return f"{share.share or 0:.0%}".rjust(4), f"{share.hits} of {share.planned}"
 
     lines = [f"Hits over {counted(value.commits, 'commit')}:"]
-    lines += _table([("", *hits(value.all), "all tasks"), ("", *hits(value.tests), "test tasks")])
+    lines += table([("", *hits(value.all), "all tasks"), ("", *hits(value.tests), "test tasks")])
     missed = (task for task in value.tasks if task.hits < task.planned)
-    if worst := sorted(missed, key=lambda task: task.hits - task.planned)[:_LISTED]:
-        lines += ["", "Hits of the tasks that missed most:", *_table(("", *hits(task), task.task) for task in worst)]
+    if worst := sorted(missed, key=lambda task: task.hits - task.planned)[:LISTED]:
+        lines += ["", "Hits of the tasks that missed most:", *table(("", *hits(task), task.task) for task in worst)]
     rows = [
         (
             "",
@@ -174,7 +178,7 @@ def replay(value: Replay) -> str:
         )
         for cost in value.inputs
     ]
-    lines += ["", "What cost the most misses:", *_table([("", "misses", "alone", "cause", ""), *rows])] if rows else []
+    lines += ["", "What cost the most misses:", *table([("", "misses", "alone", "cause", ""), *rows])] if rows else []
     if value.narrowings:
         lines += ["", "If these tasks never read these files, add to .keyrun/ci.star (a new one needs discover() too):"]
     for narrowing in value.narrowings:
@@ -191,7 +195,7 @@ def diagnosis(value: Diagnosis) -> str:
     for finding in value.checks:
         rows.append((finding.status, finding.name, finding.detail))
         rows += [("", "", f"fix: {finding.fix}")] if finding.fix else []
-    return "\n".join([*_table(rows), "Tasks can run here." if value.ok else "Tasks cannot run here."])
+    return "\n".join([*table(rows), "Tasks can run here." if value.ok else "Tasks cannot run here."])
 
 
 def eviction(value: Eviction) -> str:
@@ -200,7 +204,7 @@ def eviction(value: Eviction) -> str:
     return f"The store went from {before} to {after}, with a bound of {bound}. Evicted {evicted}."
 
 
-def _took(seconds: float | None) -> str:
+def took(seconds: float | None) -> str:
     return "" if seconds is None else format_duration(seconds)
 
 
@@ -209,14 +213,14 @@ def _counts(counts: Mapping[str, int]) -> str:
     return counted(counts["tasks"], "task") + (f": {', '.join(parts)}" if parts else "")
 
 
-def _labelled(label: str, values: Iterable[str]) -> list[tuple[str, str]]:
+def labelled(label: str, values: Iterable[str]) -> list[tuple[str, str]]:
     listed = list(values)
-    if len(listed) > _LISTED:
-        listed[_LISTED:] = [f"and {len(listed) - _LISTED} more (see --json)"]
+    if len(listed) > LISTED:
+        listed[LISTED:] = [f"and {len(listed) - LISTED} more (see --json)"]
     return [("" if position else label, value) for position, value in enumerate(listed)]
 
 
-def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+def table(rows: Iterable[Sequence[str]]) -> list[str]:
     listed = list(rows)
     widths = [min(48, max(map(len, column))) for column in zip(*listed, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in listed]

@@ -103,6 +103,29 @@ MIGRATIONS = (
     ALTER TABLE executions ADD COLUMN expires_at REAL;
     ALTER TABLE results ADD COLUMN expires_at REAL
     """,
+    """
+    ALTER TABLE executions ADD COLUMN findings TEXT;
+    ALTER TABLE executions ADD COLUMN revoked TEXT;  -- why an audit took its result away
+    ALTER TABLE run_tasks ADD COLUMN blame TEXT;
+
+    -- A row with no test_id is a task as a whole. The recent_ counts fade with each run.
+    CREATE TABLE tests (
+        repository TEXT NOT NULL,
+        task TEXT NOT NULL,
+        test_id TEXT NOT NULL,
+        shard TEXT NOT NULL,
+        runs INTEGER NOT NULL,
+        failures INTEGER NOT NULL,
+        flakes INTEGER NOT NULL,
+        duration_s REAL,
+        recent_runs REAL NOT NULL,
+        recent_failures REAL NOT NULL,
+        recent_flakes REAL NOT NULL,
+        seen_at REAL NOT NULL,
+        PRIMARY KEY (repository, task, test_id)
+    ) WITHOUT ROWID;
+    CREATE INDEX whole_tasks ON tests (repository) WHERE test_id = ''
+    """,
 )
 
 FORMAT_VERSION = len(MIGRATIONS)

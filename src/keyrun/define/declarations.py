@@ -1,15 +1,17 @@
 """What the definitions declare, gathered and then checked as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from keyrun.define import fields, values
+from keyrun.define import fields, shards, values
+from keyrun.define.limits import MAX_TASKS
 from keyrun.define.overrides import Declared, apply_overrides
 from keyrun.define.values import Invalid
 from keyrun.model.errors import DefinitionError, Location
-from keyrun.model.task import Definitions
+from keyrun.model.task import Definitions, Task
 from keyrun.plan.graph import in_dependency_order
+from keyrun.toolchains.lock import Timings
 
 _NO_TESTS = (
     "NO TEST WAS FOUND, so a pass here says nothing about tests. Write one in .keyrun/ci.star, below discover(): "
@@ -48,14 +50,21 @@ class Declarations:
             self._names[name] = at
             self._tasks[name] = Declared(at, dict(zip(fields.TASK_FIELDS, arguments, strict=True)))
 
-    def definitions(self) -> Definitions:
+    def definitions(self, timings: Callable[[], Mapping[str, Timings]]) -> Definitions:
         apply_overrides(self._tasks, self._overrides)
         tasks = {}
         for name, (at, declared) in self._tasks.items():
             try:
-                tasks[name] = fields.task(at, declared)
+                if declared["shards"] is None:
+                    tasks[name] = fields.task(at, declared)
+                else:
+                    tasks |= {shard.name: shard for shard in _shards(at, declared, timings().get(name))}
+                if len(tasks) > MAX_TASKS:
+                    raise Invalid(f"its shards bring the tasks past {MAX_TASKS:,}", "Make fewer.", "limit")
             except Invalid as error:
                 raise _placed(error, f'task "{name[:200]}"', at) from None
+        if any(declared["shards"] for _, declared in self._tasks.values()):
+            tasks = shards.with_every_shard(tasks)
         # Emitted tasks may depend on tasks that this file does not know. They are ordered when they join those.
         tasks = tasks if self._emitted else in_dependency_order(tasks)
         checks = {}
@@ -77,6 +86,17 @@ class Declarations:
                 values.one_of("only", ecosystem, list(ECOSYSTEMS))
             for exclude in excludes:
                 values.repository_path(exclude)
+
+
+def _shards(at: Location, declared: dict[str, Any], timings: Timings | None) -> list[Task]:
+    if (run := declared["sharded_run"]) is False:
+        raise Invalid(
+            "its rule cannot divide this command into shards",
+            "Give it a `run` that reads KEYRUN_SHARD_INDEX and KEYRUN_SHARD_COUNT.",
+        )
+    has_own = run not in (None, True)
+    task = fields.task(at, declared | {"run": run} if has_own else declared)
+    return shards.split(task, declared["shards"], timings, follows_plan=has_own and "KEYRUN_SHARD_PLAN" in str(run))
 
 
 @contextmanager

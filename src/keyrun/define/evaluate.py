@@ -81,7 +81,7 @@ class _Evaluation:
             room -= len(line)
             message = json.loads(line)
             if "done" in message:
-                return self._declarations.definitions()
+                return self._declarations.definitions(lambda: self._tree.timings)
             self._handle(message, process.stdin)
         at = Location(self._file)
         if len(line) == room:

@@ -28,14 +28,14 @@ _WEEK_MS = 7 * 24 * 3600 * 1000
 TASK_FIELDS = (
     *("name", "run", "inputs", "outputs", "deps", "workdir", "env", "toolchains", "root", "services", "git", "level"),
     *("kind", "reports", "retries", "timeout", "cpus", "memory", "platform", "hosts", "caches", "emits", "after"),
-    *("shared", "machine_exit_codes"),
+    *("shared", "machine_exit_codes", "shards", "sharded_run"),
 )
 """In the order of prelude.star."""
 
 
 def task(at: Location, fields: Mapping[str, Any]) -> Task:
     name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, *rest = fields.values()
-    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes = rest
+    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes, _, _ = rest
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -82,7 +82,7 @@ def check(at: Location, fields: Sequence[Any], tasks: Mapping[str, Task]) -> Che
 
 def _members(selector: Mapping[str, Any], tasks: Mapping[str, Task]) -> list[str]:
     pattern, what = selector["pattern"], "test" if selector["tests_only"] else "task"
-    names = [pattern] if pattern in tasks else matching(pattern, tasks)
+    names = matching(pattern, tasks)
     names = [name for name in names if what == "task" or tasks[name].kind == "test"]
     if not names and pattern != "*":
         hint = did_you_mean(pattern, tasks.keys() - {pattern}, f"Define such a {what}, or take it out of the check.")
@@ -99,8 +99,8 @@ def _env(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
 
 
 def _hosts(hosts: Sequence[str], level: str) -> tuple[str, ...]:
-    if hosts and level == "sealed":
-        raise Invalid("a sealed task cannot have hosts", 'Add level = "declared".')
+    if hosts and level in ("sealed", "reproducible"):
+        raise Invalid(f"a {level} task cannot have hosts", 'Add level = "declared".')
     for host in hosts:
         if not _HOST.fullmatch(host.lower()):
             hint = 'Write "example.org", "example.org:8443" or "*.example.org", with no scheme or path.'

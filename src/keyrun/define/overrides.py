@@ -17,7 +17,7 @@ def apply_overrides(tasks: dict[str, Declared], overrides: Iterable[tuple[Locati
     """In the order in which they were written."""
     skipped: dict[str, Location] = {}
     for at, (pattern, changes, extras, skip) in overrides:
-        names = [pattern] if pattern in tasks else matching(pattern, tasks)
+        names = matching(pattern, tasks)
         if not names:
             hint = did_you_mean(pattern, tasks, "`keyrun plan '*'` lists the tasks. Is discover() called?")
             raise DefinitionError("unknown_task", f'override(): no task matches "{pattern}"', hint, at)
@@ -39,6 +39,8 @@ def dep_names(deps: Iterable[str | dict[str, str]]) -> tuple[str, ...]:
 def _changed(fields: dict[str, Any], changes: dict[str, Any], extras: dict[str, list[Any]]) -> dict[str, Any]:
     changed = fields | changes
     changed["env"] = fields["env"] | changed["env"]
+    if "run" in changes:
+        changed["sharded_run"] = changes.get("sharded_run")
     if "inputs" in changes:
         # A rule's command cannot work without the files that the rule generates.
         handles = [item | {"generated_only": True} for item in fields["inputs"] if isinstance(item, dict)]

@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -165,9 +165,18 @@ class DefinitionsTree:
 
         return Labels(self._surroundings.cache, self._pin)
 
-    def _pinned(self, url: str, revision: str) -> GitId:
+    @property
+    def timings(self) -> Mapping[str, lock.Timings]:
+        # While the lock is being written, the old one may be unreadable.
+        return self._lock.timings if not self.has_own_pins and self._lock else {}
+
+    @cached_property
+    def _lock(self) -> lock.Lock | None:
         node = self._node(lock.PATH)
-        pins = lock.parse(self._surroundings.objects.read(node[1])).libraries if node else {}
+        return lock.parse(self._surroundings.objects.read(node[1])) if node else None
+
+    def _pinned(self, url: str, revision: str) -> GitId:
+        pins = self._lock.libraries if self._lock else {}
         if (url, revision) not in pins:
             message = f'{lock.PATH} does not pin "{revision}" of {url}'
             raise Invalid(message, f"Run `keyrun lock` and commit {lock.PATH}.", "lock_outdated")

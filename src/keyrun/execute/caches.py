@@ -39,12 +39,21 @@ _INCLUDED = re.compile(rb"""(?:include(?:_next)?|import|embed|incbin)[ \t]*\\?["
 
 
 class TaskCaches:
-    def __init__(self, store: Store, sandbox: Sandbox, manifest: Manifest, folder: str, cleanup: ExitStack) -> None:
+    def __init__(
+        self,
+        store: Store,
+        sandbox: Sandbox,
+        manifest: Manifest,
+        folder: str,
+        cleanup: ExitStack,
+        *,
+        wanted: bool = True,
+    ) -> None:
         self.mounts: list[Mount] = []
         self._used: dict[Cache, tuple[CacheCopy, str]] = {}
         owner = sandbox_owner()
         tools = digest_of(canonical_json([manifest.contract, owner, manifest.environment[:3]]))[:32]
-        for cache in manifest.recipe.caches:
+        for cache in manifest.recipe.caches if wanted else ():
             copy = CacheCopy(store, f"{cache}-{tools}", owner)
             cleanup.enter_context(copy.pin())
             own = make_owned(f"{folder}/{cache}")

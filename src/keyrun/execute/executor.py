@@ -3,16 +3,21 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from keyrun.diagnose.findings import Findings, encode
+from keyrun.diagnose.scan import Scanner
+from keyrun.diagnose.undeclared import Trial
+from keyrun.execute import outputs
 from keyrun.execute.caches import TaskCaches
+from keyrun.execute.findings import findings_of, sources_of
 from keyrun.execute.host import open_host
 from keyrun.execute.log import Log
 from keyrun.execute.services import with_services
-from keyrun.execute.verdicts import FAILURE_KINDS, Attempt, exit_failure, judge, with_fetches
+from keyrun.execute.verdicts import FAILURE_KINDS, Attempt, compared, exit_failure, judge, with_fetches
 from keyrun.execute.workspace import CannotStart, WorkspaceBuilder
 from keyrun.model import contract
 from keyrun.model.environment import Environment
@@ -45,6 +50,7 @@ class Work:
     kind: Kind
     tree: GitId | None
     """The tree that the inputs were selected from, if they may still have to be fetched."""
+    uses_caches: bool = True
 
 
 class _Prepared(NamedTuple):
@@ -75,37 +81,49 @@ class Executor:
         self._workspaces.close()
         self._sandbox.close()
 
-    def execute(self, work: Work) -> Execution:
-        """Raises MachineError if the code could not be tested, and BadBlob if a dependency's outputs are gone."""
+    def execute(self, work: Work, announce: Callable[[str], None] = lambda _: None) -> Execution:
+        """Raises MachineError if the code could not be tested, and BadBlob if a dependency's outputs are gone.
+
+        `announce` is given each failing test as soon as the log names it.
+        """
         blobs, recipe = self._store.blobs, work.manifest.recipe
         installed = self._installer.install(work.environment)
         inputs = self._inputs(work)
         name = f"x-{os.urandom(8).hex()}"
-        log = Log(f"{self._store.scratch}/{name}.log", self._store.settings.log_size)
         started_at, clock = time.time(), time.monotonic()
-        try:
+        with closing(self._new_log()) as log:
             attempts: list[Attempt] = []
+            scanners: list[Scanner] = []
             while not attempts or (attempts[-1].may_retry and len(attempts) <= recipe.retries):
                 if attempts:
                     log.note(f"trying again ({len(attempts) + 1} of {recipe.retries + 1})")
+                scanners.append(Scanner(scanners[-1].last_line + 1 if scanners else 1, announce))
+                log.follower = scanners[-1].feed
                 attempts.append(self._attempt(work, installed, inputs, log))
+                if recipe.level == "reproducible" and attempts[-1].outputs:
+                    attempts[-1] = self._rebuilt(work, installed, inputs, log, attempts[-1])
                 if attempts[-1].message:
                     log.note(attempts[-1].message)
-            log_digest = log.store(blobs)
-        finally:
-            log.close()
+            log.end()
+            log_digest, duration_s = log.store(blobs), time.monotonic() - clock
+            sources = sources_of(inputs, self._sources.contents, recipe.workdir)
+            tries = [
+                findings_of(blobs, scanner, log.chunks, attempt.reports, sources, attempt.verdict == "passed")
+                for scanner, attempt in zip(scanners, attempts, strict=True)
+            ]
+        is_flaky = len(tries) > 1 or any(test.status == "flaky" for test in tries[0].tests)
         last = attempts[-1]
         outcomes = [attempt.outcome for attempt in attempts if attempt.outcome]
         execution = Execution(
             id=name,
             key=Key(blobs.put(work.manifest.encode())),
-            verdict="flaky" if last.verdict == "passed" and len(attempts) > 1 else last.verdict,
+            verdict="flaky" if last.verdict == "passed" and is_flaky else last.verdict,
             failure_kind=last.failure_kind,
             message=last.message and last.message.encode(errors="backslashreplace").decode(),
             exit_code=last.outcome.exit_code if last.outcome else None,
             attempts=len(attempts),
             started_at=round(started_at, 3),
-            duration_s=round(time.monotonic() - clock, 3),
+            duration_s=round(duration_s, 3),
             cpu_s=round(sum((outcome.cpu_s for outcome in outcomes), 0.0), 3),
             peak_memory=max((outcome.peak_memory for outcome in outcomes), default=0),
             limits_enforced=last.outcome.limits_enforced if last.outcome else {},
@@ -113,6 +131,7 @@ class Executor:
             log=log_digest,
             outputs=last.outputs,
             reports=last.reports,
+            findings=None if tries == [Findings(passed=True)] else blobs.put(encode(tries)),
         )
         if account := last.account:
             listed = blobs.put(canonical_json([fetch._asdict() for fetch in account.fetches]))
@@ -127,6 +146,39 @@ class Executor:
         with ExitStack() as cleanup:
             job = self._prepare(work, installed, self._inputs(work), command, extra_env, cleanup).job
             return self._sandbox.attach(job, stdout)
+
+    def try_with(self, work: Work, added: Sequence[File]) -> Trial:
+        """Runs the task with more inputs. Nothing is stored, and no cache is added to."""
+        recipe, installed, inputs = work.manifest.recipe, self._installer.install(work.environment), self._inputs(work)
+        scanner = Scanner()
+        with closing(self._new_log()) as log, ExitStack() as cleanup:
+            log.follower = scanner.feed
+            try:
+                job = self._prepare(work, installed, inputs, recipe.command, {}, cleanup, added).job
+            except CannotStart:
+                return Trial(Findings(passed=False), frozenset())
+            outcome = self._sandbox.run(job, log.write, self._cancel)
+            if failure := exit_failure(outcome, recipe, work.kind, work.environment):
+                log.note(failure[1])
+            log.end()
+            files = job.workspace.files
+            passed = not failure and not outputs.missing(files, recipe.outputs)
+            sources = sources_of(inputs, self._sources.contents, recipe.workdir)
+            findings = findings_of(self._store.blobs, scanner, log.chunks, None, sources, passed)
+            return Trial(findings, frozenset(file.path for file in added if outputs.was_read(files, file.path)))
+
+    def let_the_clock_move(self, since: float) -> None:
+        """Or two runs could agree only because they wrote the same second."""
+        self._cancel.wait(max(0, since + 1 - time.time()))
+
+    def _rebuilt(self, work: Work, installed: Installed, inputs: list[File], log: Log, first: Attempt) -> Attempt:
+        log.note("running it once more, to see whether it is reproducible")
+        if work.manifest.recipe.outputs:
+            self.let_the_clock_move(time.time())
+        return compared(self._store.blobs, first, self._attempt(work, installed, inputs, log), work.kind)
+
+    def _new_log(self) -> Log:
+        return Log(f"{self._store.scratch}/{os.urandom(8).hex()}.log", self._store.settings.log_size)
 
     def _inputs(self, work: Work) -> list[File]:
         inputs = self._sources.expand(work.manifest.inputs)
@@ -143,6 +195,7 @@ class Executor:
         command: Sequence[str],
         extra_env: dict[str, str],
         cleanup: ExitStack,
+        added: Sequence[File] = (),
     ) -> _Prepared:
         blobs, recipe = self._store.blobs, work.manifest.recipe
         deps = [(read_tree(blobs, tree), blobs.contents) for tree in work.manifest.deps]
@@ -154,7 +207,7 @@ class Executor:
             argv=argv,
             env=installed.env | contract.ENV | {"KEYRUN_CPUS": str(recipe.cpus)},
             workdir=recipe.workdir,
-            workspace=self._workspaces.build(folder, recipe, (inputs, self._sources.contents), deps, cleanup),
+            workspace=self._workspaces.build(folder, recipe, (inputs, self._sources.contents), deps, cleanup, added),
             root=installed.root,
             toolchain=installed.toolchain,
             host_mounts=installed.host_mounts,
@@ -165,7 +218,8 @@ class Executor:
         parts, link = [*deps, (inputs, self._sources.contents)], None
         if recipe.level == "declared":
             job, link = self._open_network().connect(job, work.manifest, parts, cleanup)
-        caches = TaskCaches(self._store, self._sandbox, work.manifest, folder, cleanup)
+        wanted = work.uses_caches and recipe.level != "reproducible"
+        caches = TaskCaches(self._store, self._sandbox, work.manifest, folder, cleanup, wanted=wanted)
         env = {**job.env, **extra_env, **dict(recipe.env)}
         env |= caches.env(dict(recipe.env), parts)
         return _Prepared(replace(job, env=env, mounts=[*job.mounts, *caches.mounts]), caches, link)

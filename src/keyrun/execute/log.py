@@ -1,6 +1,7 @@
 """A task's log: bytes, streamed to disk, with flat memory."""
 
 import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import IO
 
@@ -24,6 +25,8 @@ class Log:
         self._end = bytearray()
         self._dropped = 0
         self._at_line_start = True
+        self.follower: Callable[[bytes], None] = lambda _: None
+        """Is given all that is kept, so its line numbers are those of the stored log."""
 
     def write(self, data: bytes) -> None:
         if not data:
@@ -41,15 +44,25 @@ class Log:
         line = f"keyrun: {text}\n".encode(errors="backslashreplace")
         self.write(line if self._at_line_start else b"\n" + line)
 
-    def store(self, blobs: Blobs) -> Digest:
+    def end(self) -> None:
         if self._dropped:
             gap = f"\nkeyrun: {format_size(self._dropped)} left out here; KEYRUN_MAX_LOG_SIZE raises the limit\n"
             self._append(gap.encode())
         self._append(bytes(self._end))
+        if self._file:
+            self._file.flush()
+
+    def store(self, blobs: Blobs) -> Digest:
+        """After `end`."""
+        return blobs.put_file(self._path)[0] if self._file else blobs.put(bytes(self._start))
+
+    def chunks(self) -> Iterator[bytes]:
+        """After `end`."""
         if self._file is None:
-            return blobs.put(bytes(self._start))
-        self._file.flush()
-        return blobs.put_file(self._path)[0]
+            yield bytes(self._start)
+            return
+        with open(self._path, "rb") as stream:
+            yield from iter(lambda: stream.read(_IN_MEMORY), b"")
 
     def close(self) -> None:
         if self._file:
@@ -58,6 +71,7 @@ class Log:
                 self._file.close()
 
     def _append(self, data: bytes) -> None:
+        self.follower(data)
         if self._file:
             self._file.write(data)
             return

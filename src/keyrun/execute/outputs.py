@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Sequence
 
+from keyrun.model.contract import FILE_TIME
 from keyrun.model.files import EXECUTABLE, FILE, FOLDER, LINK, File, parents, path_bytes, path_text
 from keyrun.model.ids import Digest
 from keyrun.model.units import format_size
@@ -21,6 +22,12 @@ class BadOutput(Exception):
 def missing(workspace: str, roots: Sequence[str]) -> list[str]:
     base = os.fsencode(workspace) + b"/"
     return [root for root in roots if not _is_reachable(base, root)]
+
+
+def was_read(workspace: str, path: str) -> bool:
+    """Never on a file system mounted with noatime."""
+    base = os.fsencode(workspace) + b"/"
+    return _is_reachable(base, path) and os.lstat(base + path_bytes(path)).st_atime != FILE_TIME
 
 
 def collect(blobs: Blobs, workspace: str, roots: Sequence[str], max_size: int, *, may_move: bool = False) -> Digest:

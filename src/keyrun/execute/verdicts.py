@@ -13,7 +13,9 @@ from keyrun.model.results import FailureKind, Verdict
 from keyrun.model.task import Kind, Recipe
 from keyrun.model.units import format_duration, format_size
 from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, Outcome
+from keyrun.store.blobs import Blobs
 from keyrun.store.store import Store
+from keyrun.store.trees import differing_files
 
 if TYPE_CHECKING:
     from keyrun.egress.ledger import Account
@@ -74,6 +76,18 @@ def judge(store: Store, files: str, recipe: Recipe, kind: Kind, outcome: Outcome
     except outputs.BadOutput as error:
         failure = failure or (FAILURE_KINDS[kind], str(error))
     return Attempt("machine" if failure[0] == "MACHINE" else "code", *failure, outcome, reports=reports)
+
+
+def compared(blobs: Blobs, first: Attempt, second: Attempt, kind: Kind) -> Attempt:
+    """Of a reproducible task, whose first run passed."""
+    if second.verdict == "code":
+        return replace(second, message=f"it is not reproducible: it passed, and then failed ({second.message})")
+    if not (first.outputs and second.outputs) or first.outputs == second.outputs:
+        return second
+    files = differing_files(blobs, first.outputs, second.outputs)
+    listed = ", ".join(f'"{path}"' for path in files[:10]) + (f" and {len(files) - 10} more" if files[10:] else "")
+    message = f"it is not reproducible: a second run wrote {listed} differently"
+    return replace(second, verdict="code", failure_kind=FAILURE_KINDS[kind], message=message, outputs=None)
 
 
 def with_fetches(attempt: Attempt, account: "Account", log: Log) -> Attempt:

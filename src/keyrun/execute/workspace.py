@@ -45,7 +45,16 @@ class WorkspaceBuilder:
     def close(self) -> None:
         self._sweeper.shutdown()
 
-    def build(self, folder: str, recipe: Recipe, inputs: Part, deps: Sequence[Part], cleanup: ExitStack) -> Workspace:
+    def build(
+        self,
+        folder: str,
+        recipe: Recipe,
+        inputs: Part,
+        deps: Sequence[Part],
+        cleanup: ExitStack,
+        added: Sequence[File] = (),
+    ) -> Workspace:
+        """`added` are further inputs. They are never in a layer, so their times show whether they were read."""
         files = Workspace(folder).files
         os.mkdir(folder)
         cleanup.callback(self._discard, folder, len(recipe.outputs) > 0)
@@ -53,13 +62,14 @@ class WorkspaceBuilder:
         if recipe.git:
             staged = f"{folder}/committed"
             os.mkdir(staged)
-            write_files(staged, [inputs], None)
+            write_files(staged, [inputs, (added, inputs[1])], None)
             make_git_repository(staged, f"{files}/.git", self._owner)
 
         deps = _without_repeats(deps)
-        visible = _uncovered(inputs[0], [file for listed, _ in deps for file in listed])
+        from_deps = [file for listed, _ in deps for file in listed]
+        visible = _uncovered(inputs[0], from_deps)
         parts = [*deps, *((group, inputs[1]) for group in _by_folder(visible))]
-        copied: list[Part] = []
+        copied: list[Part] = [(_uncovered(added, [*from_deps, *visible]), inputs[1])] if added else []
         layers: list[str] = []
         for listed, contents in parts:
             if _is_large(listed) and len(layers) < self._max_layers():

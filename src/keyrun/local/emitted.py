@@ -1,19 +1,17 @@
 """`emits`: tasks that another task's output defines, and the bounds that they are held to."""
 
 from collections.abc import Mapping
-from typing import get_args
 
 from keyrun.define.limits import MAX_EMIT_DEPTH, MAX_EMITTED_TASKS, MAX_FILE_SIZE
+from keyrun.define.shards import with_every_shard
 from keyrun.local.project import Project
 from keyrun.model.errors import DefinitionError, MachineError
 from keyrun.model.files import EXECUTABLE, FILE
 from keyrun.model.ids import Digest
-from keyrun.model.task import Level, Task
+from keyrun.model.task import REACH, Task
 from keyrun.model.units import format_size
 from keyrun.plan import graph
 from keyrun.store.trees import read_tree
-
-_LEVELS = get_args(Level)
 
 
 class Emitted:
@@ -47,6 +45,9 @@ class Emitted:
         visible, depth = self._visible.get(emitter.name, (project.definitions.tasks, 0))
         try:
             declared, _, notes = project.session.loader.load(files)
+            declared = {
+                name: task for name, task in with_every_shard({**visible, **declared}).items() if name in declared
+            }
             new = {name: task for name, task in declared.items() if not self._is_repeat(task)}
             visible = graph.in_dependency_order({**visible, **declared})
             for task in declared.values():
@@ -75,7 +76,7 @@ class Emitted:
     def _check(self, task: Task, emitter: Task, visible: Mapping[str, Task], depth: int) -> None:
         own, limit = task.recipe, emitter.recipe
         problem = None
-        if _LEVELS.index(own.level) > _LEVELS.index(limit.level):
+        if REACH[own.level] > REACH[limit.level]:
             problem = f"is {own.level}, and its emitter only {limit.level}"
         elif limit.level != "open" and (hosts := sorted(set(own.hosts) - set(limit.hosts))):
             problem = f"lists the host {hosts[0]}, which its emitter does not"

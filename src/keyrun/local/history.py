@@ -30,6 +30,8 @@ class Runs:
 @dataclass(frozen=True)
 class RunDetail(RunSummary):
     tasks: list[TaskRun]
+    vcpu_seconds: float
+    """Processor time that its own executions used."""
 
 
 def list_runs(session: Session, limit: int) -> Runs:
@@ -37,15 +39,18 @@ def list_runs(session: Session, limit: int) -> Runs:
 
 
 def show_run(session: Session, run_id: str | None) -> RunDetail:
-    run = _find_run(session, run_id)
-    return RunDetail(**vars(_summary(session, run)), tasks=list(session.store.history.tasks(run).values()))
+    run = find_run(session, run_id)
+    tasks = list(session.store.history.tasks(run).values())
+    executions = (execution_of(session, task) for task in tasks if task.source == "ran")
+    used = round(sum((execution.cpu_s for execution in executions if execution), 0.0), 3)
+    return RunDetail(**vars(_summary(session, run)), tasks=tasks, vcpu_seconds=used)
 
 
 def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecord, TaskRun]:
     """With no ID, the latest run that had the task."""
     history = session.store.history
     name = name.encode(errors="backslashreplace").decode()
-    run = (None if run_id else history.latest_run_of(session.checkout, name)) or _find_run(session, run_id)
+    run = (None if run_id else history.latest_run_of(session.checkout, name)) or find_run(session, run_id)
     tasks = history.tasks(run)
     if name not in tasks:
         hint = did_you_mean(name, tasks, f"Run it first, or see that run's tasks with `keyrun runs show {run.id}`.")
@@ -67,7 +72,7 @@ def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _find_run(session: Session, run_id: str | None) -> RunRecord:
+def find_run(session: Session, run_id: str | None) -> RunRecord:
     history = session.store.history
     if run_id is None:
         if runs := history.runs(session.checkout, 1):

@@ -1,4 +1,4 @@
-"""`keyrun lock`: pins the root, the toolchains, rule libraries and the platform."""
+"""`keyrun lock`: pins the root, the toolchains, rule libraries, the platform and shards' timings."""
 
 import os
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from keyrun.local.emitted import Emitted
 from keyrun.local.project import Project
 from keyrun.local.session import Session
+from keyrun.local.timings import measured
 from keyrun.model.environment import Package
 from keyrun.model.errors import DefinitionError
 from keyrun.model.ids import GitId
-from keyrun.model.task import Task
+from keyrun.model.task import Task, unsharded
 from keyrun.store.folders import write_atomically
 from keyrun.toolchains import builtin, lock
 from keyrun.toolchains.host import host_platform
@@ -33,15 +34,23 @@ class LibraryPin:
 
 
 @dataclass(frozen=True)
+class TimingPin:
+    task: str
+    seconds: float
+    changed: bool
+
+
+@dataclass(frozen=True)
 class Locked:
     path: str
     platform: str
     changed: bool
     pins: list[Pin]
     libraries: list[LibraryPin]
+    timings: list[TimingPin]
 
 
-def write_lock(session: Session, *, update: bool, platform: str | None) -> Locked:
+def write_lock(session: Session, *, update: bool, timings: bool, platform: str | None) -> Locked:
     """Without `update`, existing pins stay and new ones take what this machine has been using."""
     project = Project.open(session, None)
     try:
@@ -72,7 +81,8 @@ def write_lock(session: Session, *, update: bool, platform: str | None) -> Locke
 
     project = Project(session, project.tree, None, pin_library)
     pins: dict[tuple[str, str], tuple[Package, ...]] = {}
-    for task in _with_last_emitted(project):
+    tasks = _with_last_emitted(project)
+    for task in tasks:
         for entry in ((task.needs.platform or platform, request) for request in requests_of(task.needs)):
             try:
                 pins[entry] = pins.get(entry) or resolve(*entry)
@@ -80,7 +90,13 @@ def write_lock(session: Session, *, update: bool, platform: str | None) -> Locke
                 error.at = task.at
                 raise project.with_source(error) from None
 
-    new = lock.Lock(platform, pins, libraries)
+    old_timings, pinned_timings = old.timings if old else {}, {}
+    for name in sorted({unsharded(task.name) for task in tasks if "#" in task.name}):
+        fresh = measured(session, name) if update or timings or name not in old_timings else None
+        if found := fresh or old_timings.get(name):
+            pinned_timings[name] = found
+
+    new = lock.Lock(platform, pins, libraries, pinned_timings)
     if new != old:
         path = os.path.join(session.repository.folder, lock.PATH)
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -91,7 +107,8 @@ def write_lock(session: Session, *, update: bool, platform: str | None) -> Locke
     commits = [
         LibraryPin(*name, commit, commit != old_libraries.get(name)) for name, commit in sorted(libraries.items())
     ]
-    return Locked(lock.PATH, platform, new != old, listed, commits)
+    timed = [TimingPin(name, each.seconds, each != old_timings.get(name)) for name, each in pinned_timings.items()]
+    return Locked(lock.PATH, platform, new != old, listed, commits, timed)
 
 
 def _with_last_emitted(project: Project) -> list[Task]:

@@ -94,6 +94,8 @@ class Lookup:
     def _what_became_of(self, task: Task, key: Key) -> Reason | None:
         if key in self._lost:
             return self._lost[key]
+        if why := self._store.results.why_revoked(key):
+            return Reason("trust", task.name, f"an audit revoked its result: {why}")
         if task.recipe.level == "declared" and (lapsed := self._lapsed(key)):
             return lapsed
         latest = self.latest.get(task.name)

@@ -13,8 +13,10 @@ from keyrun.db.connection import transaction
 from keyrun.execute.executor import Executor, Work
 from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
-from keyrun.model.errors import Canceled, KeyrunError
+from keyrun.local.tests import add_to_history
+from keyrun.model.errors import Canceled, KeyrunError, MachineError
 from keyrun.model.ids import Digest, Key
+from keyrun.model.observer import Observer
 from keyrun.model.results import Execution, Reason, Source, Status, TaskRun, reuse
 from keyrun.model.task import Task
 from keyrun.plan.scheduler import Queue, priorities
@@ -25,6 +27,15 @@ from keyrun.store.locks import FileLock
 
 _POLL_S = 0.05
 _TAIL_BYTES = 16 << 10
+_MACHINE_PAUSES_S = (0.25, 1)
+_PASSING_FAULTS = (
+    "sandbox_failed",
+    "host_out_of_memory",
+    "toolchain_changed",
+    "toolchain_unavailable",
+    "image_unavailable",
+)
+"""Others, such as a file that was never fetched, need a person."""
 _STATUSES: dict[str, Status] = {
     "passed": "PASSED",
     "flaky": "PASSED",
@@ -54,20 +65,25 @@ class Ended(NamedTuple):
 class Misses:
     """All but the executions themselves happens on the caller's thread."""
 
-    def __init__(self, project: Project, tasks: Mapping[str, Task], lookup: Lookup, jobs: int | None) -> None:
+    def __init__(
+        self, project: Project, tasks: Mapping[str, Task], lookup: Lookup, observer: Observer, jobs: int | None
+    ) -> None:
         self._project = project
         self._session = session = project.session
         self._store = store = session.store
         self._lookup = lookup
+        self._observer = observer
         store.clear_dead_sessions()
         self._executor = Executor(store, session.sources, session.new_objects, session.observer, session.cancel)
         capacity = machine_capacity()
         capacity = capacity._replace(cpus=jobs or capacity.cpus)
         self._queue = Queue(capacity)
         self._workers = ThreadPoolExecutor(capacity.cpus, "task")
-        failed = {name for name, latest in lookup.latest.items() if latest.failed}
+        records = store.tests.of_tasks(session.clone)
+        chances = {name: record.recent_failures / (record.recent_runs + 1) for name, record in records.items()}
+        chances |= {name: 1.0 for name, latest in lookup.latest.items() if latest.failed}
         durations = {name: latest.duration_s for name, latest in lookup.latest.items() if latest.duration_s}
-        self._rank = partial(priorities, tasks, failed, durations)
+        self._rank = partial(priorities, tasks, chances, durations)
         self._priorities = self._rank()
         self._misses: dict[str, _Miss] = {}
         self._running: set[str] = set()
@@ -135,17 +151,36 @@ class Misses:
             if miss.claim is None:
                 self._queue.release(name)
                 self._waiting.append(name)
-                self._session.observer.waiting(name)
+                self._observer.waiting(name)
                 return None
             if joined := self._join(miss):
                 self._leave(miss)
                 return joined
         self._running.add(name)
         self._session.can_repeat &= miss.task.recipe.level != "open"
-        self._session.observer.started(name, miss.reasons)
-        future = self._workers.submit(self._executor.execute, miss.work)
+        self._observer.started(name, miss.reasons)
+        future = self._workers.submit(self._execute, miss)
         future.add_done_callback(lambda done: self._done.put((name, done)))
         return None
+
+    def _execute(self, miss: _Miss) -> Execution:
+        """On a worker's thread. An open task may have changed the world, so it is never run again unasked."""
+        name, cancel = miss.task.name, self._session.cancel
+        execute = partial(self._executor.execute, miss.work, partial(self._observer.test_failed, name))
+        for pause_s in _MACHINE_PAUSES_S if miss.task.recipe.level != "open" else ():
+            try:
+                execution = execute()
+                if execution.verdict != "machine":
+                    return execution
+                why = execution.message
+            except MachineError as error:
+                if error.code not in _PASSING_FAULTS:
+                    raise
+                why = error.message
+            self._session.observer.warning(f'"{name}" will be tried again: {why}')
+            if cancel.wait(pause_s):
+                raise Canceled
+        return execute()
 
     def _join(self, miss: _Miss) -> Ended | None:
         """Takes the verdict of an execution that ended since this task missed."""
@@ -162,6 +197,7 @@ class Misses:
         try:
             execution = future.result()
             with transaction(self._store.db):
+                add_to_history(self._session, name, execution, is_comparable=miss.task.recipe.level != "open")
                 flaky = self._store.results.record(execution, reusable=miss.task.recipe.level != "open")
             return self._ended(miss, execution, "ran", flaky)
         except Canceled:
@@ -190,7 +226,7 @@ class Misses:
             key=miss.key,
             flaky=flaky,
             reasons=miss.reasons,
-            verdict="flaky" if flaky and status == "PASSED" else execution.verdict,
+            verdict="flaky" if flaky and execution.verdict in ("passed", "code") else execution.verdict,
             failure_kind=execution.failure_kind,
             message=execution.message,
             execution=execution.id,

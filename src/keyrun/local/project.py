@@ -3,7 +3,7 @@
 import glob
 import os
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -11,7 +11,7 @@ from keyrun.define.tree import FOLDER_NAME, DefinitionsTree
 from keyrun.local.session import Session
 from keyrun.model.environment import Environment
 from keyrun.model.errors import DefinitionError, Location
-from keyrun.model.files import FOLDER, Selection, parents
+from keyrun.model.files import FOLDER, SUBMODULE, File, Selection, join, parents
 from keyrun.model.ids import Digest, Fingerprint, GitId, Key
 from keyrun.model.task import Definitions, Needs, Patterns, Task
 from keyrun.plan import manifest
@@ -23,6 +23,9 @@ from keyrun.toolchains.resolve import Resolver
 
 if TYPE_CHECKING:
     from keyrun.define.labels import Pinner
+    from keyrun.diagnose.quarantine import Quarantine
+
+QUARANTINE = f"{FOLDER_NAME}/quarantine"
 
 _MAX_WARNINGS = 10
 _NO_FILE = "this tree has no .keyrun/*.star file"
@@ -91,6 +94,47 @@ class Project:
             return lock.parse(self.session.objects.read(node[1])) if node else None
         except DefinitionError as error:
             raise self.with_source(error) from None
+
+    @property
+    def has_quarantine(self) -> bool:
+        return self._selector.node(QUARANTINE) is not None
+
+    @cached_property
+    def quarantine(self) -> "Quarantine":
+        from keyrun.define.values import Invalid
+        from keyrun.diagnose.quarantine import Quarantine
+
+        try:
+            return Quarantine(self.files().read_text(QUARANTINE) if self.has_quarantine else "", QUARANTINE)
+        except Invalid as error:
+            raise DefinitionError(error.code, error.message, error.hint, Location(QUARANTINE)) from None
+
+    def files_outside(self, inputs: Selection, outputs: Sequence[str]) -> list[File]:
+        """What a task could have and does not. A committed output would only hide that it is not written."""
+        files, level = [], [("", self.tree)]
+        while level:
+            self.session.objects.load_trees(tree for _, tree in level)
+            folders, level = [(folder, tree) for folder, tree in level if folder not in inputs], []
+            for folder, tree in folders:
+                for name, (mode, git_id) in self.session.objects.entries(tree).items():
+                    path = join(folder, name)
+                    if (
+                        path in inputs
+                        or path in outputs
+                        or path == FOLDER_NAME
+                        or name in ("", ".", "..", ".git")
+                        or "/" in name
+                    ):
+                        continue
+                    if mode == FOLDER:
+                        level.append((path, git_id))
+                    elif mode != SUBMODULE:
+                        files.append(File(path, mode, git_id))
+        return files
+
+    def excluded(self, patterns: Patterns, paths: Sequence[str]) -> bool:
+        """Whether a pattern with ! would keep one of them out."""
+        return len(self._selector.select(Patterns(tuple(paths), excludes=patterns.excludes))[0]) < len(paths)
 
     def with_source(self, error: DefinitionError) -> DefinitionError:
         if error.at and error.near:

@@ -10,7 +10,7 @@ from keyrun.local.project import Project
 from keyrun.local.session import Session
 from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.ids import Digest, GitId, Key
-from keyrun.model.task import Task
+from keyrun.model.task import Task, unsharded
 from keyrun.plan import graph
 from keyrun.toolchains.resolve import Resolver
 
@@ -34,16 +34,16 @@ class Selected:
         project.prepare(candidates.values(), self._resolver)
         project.check_inputs(candidates.values())
 
-        self._base: Project | None = None
+        self.base: Project | None = None
         if base is not None:
             head = project.commit or session.repository.find_commit("HEAD")
-            self._base = Project.at(session, session.repository.merge_base(base, head))
+            self.base = Project.at(session, session.repository.merge_base(base, head))
         self._candidates = candidates
-        if if_affected and self._base:
-            at_base = self._base.fingerprints(self._prepared_at_base)
+        if if_affected and self.base:
+            at_base = self.base.fingerprints(self.prepared_at_base)
             if_affected &= set(graph.affected(candidates, project.fingerprints(candidates), at_base))
         self.targets = always | if_affected
-        self.tasks = graph.with_warmers(candidates, self.targets | self._searched) if self._base else {**candidates}
+        self.tasks = graph.with_warmers(candidates, self.targets | self._searched) if self.base else {**candidates}
         """In dependency order. `grow` adds to them."""
         self.notes = list(project.definitions.notes)
         for note in self.notes:
@@ -65,7 +65,7 @@ class Selected:
         if emitter.name in self.targets:
             self.targets.update(n for n in names if not self._by_default or known[n].recipe.level != "open")
         for target in self._sought:
-            if found := [target] if target in names else graph.matching(target, names):
+            if found := graph.matching(target, names):
                 self.targets.update(found)
                 self._unmatched.discard(target)
         self._searched.discard(emitter.name)
@@ -94,36 +94,36 @@ class Selected:
 
     def passes_at_base(self) -> dict[str, Key]:
         """By task name: the keys that the store has a pass for."""
-        if self._base is None:
+        if self.base is None:
             return {}
-        keys, outputs = Lookup(self._base).follow_hits(self._prepared_at_base)
+        keys, outputs = Lookup(self.base).follow_hits(self.prepared_at_base)
         return {name: keys[name] for name in outputs}
 
     def changes(self) -> "Changes | None":
-        if self._base is None or self._base.commit is None:
+        if self.base is None or self.base.commit is None:
             return None
         now, before = self.project.definitions.tasks, self._defined_at_base
         redefined = (name for name in now.keys() & before.keys() if _as_written(now[name]) != _as_written(before[name]))
         return Changes(
-            self._base.commit, sorted(now.keys() - before.keys()), sorted(before.keys() - now.keys()), sorted(redefined)
+            self.base.commit, sorted(now.keys() - before.keys()), sorted(before.keys() - now.keys()), sorted(redefined)
         )
 
     @cached_property
     def _defined_at_base(self) -> dict[str, Task]:
         try:
-            return self._base.definitions.tasks if self._base else {}
+            return self.base.definitions.tasks if self.base else {}
         except DefinitionError as error:
             if error.code != "no_definitions":
                 self._warn_of_broken_base(error)
             return {}
 
     @cached_property
-    def _prepared_at_base(self) -> dict[str, Task]:
-        defined = self._defined_at_base
-        tasks = graph.with_dependencies(defined, self._candidates.keys() & defined.keys())
+    def prepared_at_base(self) -> dict[str, Task]:
+        defined, wanted = self._defined_at_base, set(map(unsharded, self._candidates))
+        tasks = graph.with_dependencies(defined, [name for name in defined if unsharded(name) in wanted])
         try:
-            if self._base:
-                self._base.prepare(tasks.values(), self._resolver)
+            if self.base:
+                self.base.prepare(tasks.values(), self._resolver)
         except DefinitionError as error:
             self._warn_of_broken_base(error)
             return {}

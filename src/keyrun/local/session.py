@@ -29,6 +29,8 @@ class Session:
         self.folder = folder
         self.observer = observer
         self.cancel = threading.Event()
+        self.interrupted = threading.Event()
+        """Canceled from outside, and not by the operation itself."""
         self.can_repeat = True
         """False once an open task has started, which may have changed the world."""
         self.new_objects = os.path.join(store.scratch, "objects")
@@ -53,12 +55,27 @@ class Session:
         return os.fsencode(self.repository.git_dir).decode(errors="backslashreplace")
 
     @cached_property
+    def clone(self) -> str:
+        """What tests' records are kept under. Its worktrees share them."""
+        return os.fsencode(self.repository.common_dir).decode(errors="backslashreplace")
+
+    @cached_property
     def loader(self) -> Loader:
         return Loader(self.store, self.checkout, self.observer)
 
     @cached_property
     def surroundings(self) -> Surroundings:
         return Surroundings(self.objects, self.sources, self.store.settings.cache, self.loader.memory)
+
+    def interrupt(self) -> None:
+        self.interrupted.set()
+        self.cancel.set()
+
+    def resume(self) -> None:
+        """After the operation has canceled its own executions."""
+        self.cancel.clear()
+        if self.interrupted.is_set():
+            self.cancel.set()
 
     def solve(self, toolchains: list[str], platform: str) -> tuple[Package, ...]:
         from keyrun.toolchains.conda import Conda

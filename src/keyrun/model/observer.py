@@ -15,6 +15,8 @@ class Observer:
 
     def prepared(self, label: str) -> None: ...
 
+    def began(self, run: str) -> None: ...
+
     def planned(self, tasks: int) -> None: ...
 
     def hits(self, count: int) -> None: ...
@@ -23,6 +25,12 @@ class Observer:
         """Another execution of the task's key is under way."""
 
     def started(self, task: str, reasons: Sequence[Reason]) -> None: ...
+
+    def test_failed(self, task: str, test: str) -> None:
+        """The log of a task that is still running names a failing test."""
+
+    def checking(self, task: str, how: str) -> None:
+        """The task is executed once more, to find out about a result."""
 
     def finished(self, task: TaskRun, log_tail: bytes) -> None:
         """A task that was not a hit has ended. The tail is given for failures only."""

@@ -10,9 +10,21 @@ from keyrun.model.task import Task
 Status = Literal["RUNNING", "PASSED", "FAILED", "SKIPPED", "CANCELED"]
 Source = Literal["hit", "joined", "ran"]
 Verdict = Literal["passed", "code", "flaky", "pre_existing", "machine", "never_ran", "canceled"]
-FailureKind = Literal["TEST", "BUILD", "LINT", "TIMEOUT", "OUT_OF_MEMORY", "MISSING_OUTPUT", "MACHINE"]
+FailureKind = Literal[
+    "TEST", "BUILD", "LINT", "TIMEOUT", "OUT_OF_MEMORY", "MISSING_OUTPUT", "UNDECLARED_INPUT", "MACHINE"
+]
 ReasonKind = Literal[
-    "new", "input", "upstream", "command", "env", "toolchain", "setting", "failed_before", "evicted", "uncached"
+    "new",
+    "input",
+    "upstream",
+    "command",
+    "env",
+    "toolchain",
+    "setting",
+    "failed_before",
+    "evicted",
+    "trust",
+    "uncached",
 ]
 
 LOCAL_TIER = "local"
@@ -66,6 +78,8 @@ class Execution(NamedTuple):
     """For a declared task: the list of its last attempt's fetches, as JSON."""
     expires_at: float | None = None
     """When a pass stops being reused. None is never, and its start means that it is not reused at all."""
+    findings: Digest | None = None
+    """What each try's log and reports showed, as JSON. None for a pass that showed nothing."""
 
     @property
     def is_reusable(self) -> bool:
@@ -96,6 +110,17 @@ class TaskRun(NamedTuple):
     execution: str | None = None
     outputs: Digest | None = None
     duration_s: float | None = None
+
+
+class Blame(NamedTuple):
+    """What a run found out about one of its failures."""
+
+    pre_existing: Sequence[str] = ()
+    quarantined: Sequence[str] = ()
+    """Both are IDs of tests."""
+    undeclared_inputs: Sequence[str] = ()
+    line_to_add: str = ""
+    hint: str = ""
 
 
 def reuse(task: Task, key: Key, result: Result, source: Source, reasons: tuple[Reason, ...] = ()) -> TaskRun:

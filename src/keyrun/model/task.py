@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from keyrun.model.errors import Location
 
-Level = Literal["sealed", "declared", "open"]
-"""From the least reach to the most."""
+Level = Literal["sealed", "declared", "open", "reproducible"]
+REACH: dict[Level, int] = {"reproducible": 0, "sealed": 0, "declared": 1, "open": 2}
 Cache = Literal["go-build", "sccache", "ccache"]
 Kind = Literal["build", "test", "lint"]
 
@@ -76,6 +76,11 @@ class Task(NamedTuple):
     deps: tuple[str, ...]
     after: tuple[str, ...] = ()
     """Tasks to wait for if they are about to run anyway. It only orders."""
+
+
+def unsharded(name: str) -> str:
+    """Shards are named NAME#1, NAME#2 and so on, and no other name has a #."""
+    return name.partition("#")[0]
 
 
 class Check(NamedTuple):

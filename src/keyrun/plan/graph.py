@@ -1,12 +1,13 @@
 """The task graph: order, closure and what a target names."""
 
 import fnmatch
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 from keyrun.model.errors import DefinitionError, UsageError, did_you_mean
 from keyrun.model.ids import Fingerprint
-from keyrun.model.task import Definitions, Task
+from keyrun.model.task import Definitions, Task, unsharded
 
 
 def in_dependency_order(tasks: Mapping[str, Task]) -> dict[str, Task]:
@@ -57,8 +58,20 @@ def with_warmers(tasks: Mapping[str, Task], names: Collection[str]) -> dict[str,
     return with_dependencies(tasks, [*names, *warmers]) if warmers else chosen
 
 
-def matching(pattern: str, names: Iterable[str]) -> list[str]:
-    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """A task's name also stands for its shards."""
+    return named(pattern, names) or [
+        name
+        for name in names
+        if fnmatch.fnmatchcase(name, pattern) or ("#" in name and fnmatch.fnmatchcase(unsharded(name), pattern))
+    ]
+
+
+def named(name: str, names: Collection[str]) -> list[str]:
+    """That task, or its shards."""
+    if name in names:
+        return [name]
+    return list(itertools.takewhile(names.__contains__, (f"{name}#{number}" for number in itertools.count(1))))
 
 
 def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[set[str], set[str], list[str]]:

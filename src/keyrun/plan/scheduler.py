@@ -1,7 +1,7 @@
 """Which task may be looked up next, and which miss gets the machine. It starts nothing itself."""
 
 import heapq
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from keyrun.model.task import Task
@@ -10,7 +10,7 @@ UNKNOWN_DURATION_S = 1.0
 _PER_DEP_S = 0.001
 """Among tasks that have never run, the one built on most others tends to take longest."""
 
-Priority = tuple[bool, float]
+Priority = tuple[float, float]
 """Lower starts first."""
 
 
@@ -20,19 +20,18 @@ class Capacity(NamedTuple):
 
 
 def priorities(
-    tasks: Mapping[str, Task], failed_before: Set[str], durations_s: Mapping[str, float]
+    tasks: Mapping[str, Task], failure_chances: Mapping[str, float], durations_s: Mapping[str, float]
 ) -> dict[str, Priority]:
-    """First what failed last time, with all that it needs; then the longest path still to go."""
-    urgent = set(failed_before)
+    """First what is likeliest to fail, in tenths, with all that it needs; then the longest path still to go."""
+    urgency = {name: round(failure_chances.get(name, 0), 1) for name in tasks}
     path_after = dict.fromkeys(tasks, 0.0)
     ranked = {}
     for task in reversed(list(tasks.values())):
         path = path_after[task.name] + durations_s.get(task.name, UNKNOWN_DURATION_S + len(task.deps) * _PER_DEP_S)
-        ranked[task.name] = (task.name not in urgent, -path)
+        ranked[task.name] = (-urgency[task.name], -path)
         for dep in task.deps:
             path_after[dep] = max(path_after[dep], path)
-        if task.name in urgent:
-            urgent.update(task.deps)
+            urgency[dep] = max(urgency[dep], urgency[task.name])
     return ranked
 
 

@@ -1,5 +1,6 @@
 """Finding out, by trying, which bubblewrap works here and what it can do."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -76,7 +77,8 @@ def _overlay_probe(launcher: Launcher, bwrap: str, scratch: str) -> Callable[[],
 
     @cache
     def works() -> bool:
-        lower, upper, work = (launcher.reachable(make_owned(f"{scratch}/probe-{name}")) for name in "luw")
+        folder = f"{scratch}/probe-{os.urandom(4).hex()}"
+        lower, upper, work = (launcher.reachable(make_owned(f"{folder}-{name}")) for name in "luw")
         return not _try(launcher, bwrap, ["--overlay-src", lower, "--overlay", upper, work, "/tmp"])
 
     def has_overlays() -> bool:

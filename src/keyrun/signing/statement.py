@@ -10,7 +10,7 @@ def statement(execution: Execution, tier: str) -> dict[str, object]:
     subjects["fetches"] = execution.fetches
     predicate = execution._asdict() | {"tier": tier, "isolation": "namespaces"}
     del predicate["envelope"]
-    for name in ("fetches", "expires_at"):  # so that what was signed before they existed still holds
+    for name in ("fetches", "expires_at", "findings"):  # so that what was signed before they existed still holds
         if predicate[name] is None:
             del predicate[name]
     return {

@@ -20,6 +20,7 @@ _LFS_POINTER = re.compile(
     rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v1\r?\n(?:ext-.*\n)*oid sha256:([0-9a-f]{64})\r?\n"
     rb"size \d+\s*\Z"
 )
+_POINTER_SIZES = range(120, 1024)
 
 
 class SourceFiles:
@@ -58,6 +59,21 @@ class SourceFiles:
         with closing(self._objects.stream([GitId(file.content) for file in files])) as blobs:
             for chunks, file in zip(blobs, files, strict=True):
                 yield chunks if file.mode == LINK else self._past_lfs(file.path, iter(chunks))
+
+    def fitting(self, files: Sequence[File], root: GitId, room: int) -> list[File]:
+        """As many of them as fit in so many bytes, the first by preference. What only Git LFS has is left out."""
+        self.prefetch(files, root)
+        asked = "".join(f"{file.content}\n" for file in files).encode()
+        sizes = self._objects.git("cat-file", "--batch-check=%(objectsize)", stdin=asked).split(b"\n")
+        taken = []
+        for file, size in zip(files, sizes, strict=False):
+            if size.isdigit() and int(size) <= room:
+                room -= int(size)
+                taken.append(file._replace(size=int(size)))
+        small = [file for file in taken if file.size in _POINTER_SIZES]
+        texts = self._objects.read_all([GitId(file.content) for file in small])
+        pointers = {file for file, text in zip(small, texts, strict=True) if _LFS_POINTER.match(text)}
+        return [file for file in taken if file not in pointers]
 
     def prefetch(self, files: Sequence[File], root: GitId) -> None:
         """In a partial clone, git would otherwise make one round trip for each absent file."""

@@ -100,9 +100,9 @@ class Objects:
         """The commits and trees, as opposed to the files."""
         return [*self._commits, *self._trees]
 
-    def git(self, *args: str) -> bytes:
+    def git(self, *args: str, stdin: bytes = b"") -> bytes:
         """Runs a git command that sees the same objects."""
-        return self._repository.git(*args, env=self._search_path())
+        return self._repository.git(*args, env=self._search_path(), stdin=stdin)
 
     def _search_path(self) -> dict[str, str]:
         return {"GIT_ALTERNATE_OBJECT_DIRECTORIES": alternates(self._folders)}

@@ -105,6 +105,15 @@ class Blobs:
                 pass
             os.utime(self.path(digest), FIXED_TIMES)
 
+    def is_sound(self, digest: str) -> bool:
+        """Reads all of it."""
+        try:
+            for _ in self.chunks(digest):
+                pass
+        except BadBlob:
+            return False
+        return True
+
     def read(self, digest: str) -> bytes:
         return b"".join(self.chunks(digest))
 

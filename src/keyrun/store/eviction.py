@@ -79,6 +79,7 @@ def evict(store: Store, max_size: int, *, keep_own: bool) -> Eviction:
                 """DELETE FROM executions WHERE evicted
                    AND id NOT IN (SELECT execution FROM run_tasks WHERE execution IS NOT NULL)"""
             )
+            store.tests.forget_old()
         store.set_size(size)
         return Eviction(max_size, sum(sizes.values()) + sum(item.size for item in items), size, len(executions))
 
@@ -116,7 +117,7 @@ def _choose(
 
 def _items(store: Store) -> Iterator[_Item]:
     query = """SELECT executions.id, max(used_at, coalesce(hit_at, 0)), key, environment, log, envelope,
-                      fetches, outputs, reports
+                      fetches, findings, outputs, reports
                FROM executions LEFT JOIN (
                    SELECT execution, max(started_at) AS hit_at FROM runs JOIN run_tasks ON run = number
                    GROUP BY execution

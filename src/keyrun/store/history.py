@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from keyrun.model.ids import GitId, Key
-from keyrun.model.results import Reason, Status, TaskRun
+from keyrun.model.results import Blame, Reason, Status, TaskRun
+from keyrun.model.task import Kind
 from keyrun.store.results import decode_column
 
 RUNS_KEPT = 200
@@ -41,6 +42,11 @@ class Latest(NamedTuple):
     duration_s: float | None
 
 
+class Use(NamedTuple):
+    task: str
+    kind: Kind
+
+
 class History:
     def __init__(self, db: sqlite3.Connection, is_alive: Callable[[str], bool]) -> None:
         self._db = db
@@ -69,7 +75,7 @@ class History:
             """INSERT INTO latest_tasks VALUES (?, ?, ?, ?, ?) ON CONFLICT (checkout, task) DO UPDATE
                SET key = excluded.key, failed = excluded.failed,
                    duration_s = coalesce(excluded.duration_s, latest_tasks.duration_s)""",
-            [(checkout, task.task, task.key, task.status == "FAILED", task.duration_s) for task in tasks],
+            [(checkout, task.task, task.key, task.failure_kind is not None, task.duration_s) for task in tasks],
         )
 
     def end(self, checkout: str, run: RunRecord, status: Status, counts: Mapping[str, int]) -> None:
@@ -110,12 +116,27 @@ class History:
         return self._run(row) if row else None
 
     def tasks(self, run: RunRecord) -> dict[str, TaskRun]:
-        tasks = {}
-        for row in self._db.execute(f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ?", (run.number,)):
-            reasons = tuple(Reason(*reason) for reason in decode_column(row[_REASONS] or "[]"))
-            task = TaskRun(*row)
-            tasks[task.task] = task._replace(reasons=reasons, flaky=bool(task.flaky))
-        return tasks
+        rows = self._db.execute(f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ?", (run.number,))
+        return {task.task: task for task in map(_task, rows)}
+
+    def task(self, run: RunRecord, name: str) -> TaskRun:
+        query = f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ? AND task = ?"
+        return _task(self._db.execute(query, (run.number, name)).fetchone())
+
+    def set_blame(self, run: RunRecord, task: str, blame: Blame) -> None:
+        query = "UPDATE run_tasks SET blame = ? WHERE run = ? AND task = ?"
+        self._db.execute(query, (json.dumps(blame._asdict()), run.number, task))
+
+    def blame(self, run: RunRecord, task: str) -> Blame:
+        (text,) = self._db.execute(
+            "SELECT blame FROM run_tasks WHERE run = ? AND task = ?", (run.number, task)
+        ).fetchone()
+        return Blame(**decode_column(text or "{}"))
+
+    def passes_used(self, checkout: str) -> dict[Key, Use]:
+        query = """SELECT DISTINCT key, task, kind FROM runs JOIN run_tasks ON run = number
+                   WHERE checkout = ? AND run_tasks.status = 'PASSED'"""
+        return {key: Use(task, kind) for key, task, kind in self._db.execute(query, (checkout,))}
 
     def _run(self, row: tuple[Any, ...]) -> RunRecord:
         number, run_id, commit, tree, targets, status, counts, started_at, duration_s, session = row
@@ -123,6 +144,12 @@ class History:
             status = "CANCELED"
         counts = decode_column(counts) if counts else None
         return RunRecord(number, run_id, commit, tree, decode_column(targets), status, counts, started_at, duration_s)
+
+
+def _task(row: tuple[Any, ...]) -> TaskRun:
+    reasons = tuple(Reason(*reason) for reason in decode_column(row[_REASONS] or "[]"))
+    task = TaskRun(*row)
+    return task._replace(reasons=reasons, flaky=bool(task.flaky))
 
 
 def _encode(reasons: tuple[Reason, ...]) -> str | None:

@@ -17,6 +17,7 @@ _LOCAL = ("", LOCAL_TIER, "")
 _IS_LOCAL = "repository = ? AND tier = ? AND scope = ?"
 _COLUMNS = ", ".join(Execution._fields)
 _KEYS_PER_QUERY = 900
+_COMPARED = 20
 
 
 class Results:
@@ -38,12 +39,26 @@ class Results:
     def forget(self, key: Key, execution: str) -> None:
         self._db.execute("DELETE FROM results WHERE key = ? AND execution = ?", (key, execution))
 
+    def all(self) -> dict[Key, Result]:
+        rows = self._db.execute(f"SELECT key, execution, outputs, flaky FROM results WHERE {_IS_LOCAL}", _LOCAL)
+        return {key: Result(execution, outputs, bool(flaky)) for key, execution, outputs, flaky in rows}
+
+    def revoke(self, key: Key, execution: str, why: str) -> None:
+        self.forget(key, execution)
+        self._db.execute("UPDATE executions SET revoked = ? WHERE id = ?", (why, execution))
+
+    def why_revoked(self, key: Key) -> str | None:
+        query = "SELECT revoked FROM executions WHERE key = ? AND revoked IS NOT NULL ORDER BY recorded_at DESC"
+        return next((str(why) for (why,) in self._db.execute(query, (key,)).fetchall()), None)
+
     def trust(self, key_id: str, public_key: bytes) -> None:
         self._db.execute("INSERT OR REPLACE INTO signers VALUES (?, ?, ?)", (key_id, public_key.hex(), LOCAL_TIER))
 
     def record(self, execution: Execution, *, reusable: bool) -> bool:
         """Returns whether the key has now both failed and passed. Of two passes the older stays, unless it expires."""
-        self._check_signature(execution)
+        if not self.is_signed(execution):
+            message = f"the result for key {execution.key[:12]} is not signed by a key that this store trusts"
+            raise MachineError("bad_signature", message, "Run it again.")
         now = time.time()
         row = (*execution._replace(limits_enforced=json.dumps(execution.limits_enforced)), *_LOCAL, now, now)  # type: ignore[arg-type]
         self._db.execute(
@@ -78,6 +93,13 @@ class Results:
         row = self._db.execute(query, (key, since, *_LOCAL)).fetchone()
         return _execution(row) if row else None
 
+    def verdicts_beside(self, execution: Execution) -> list[Execution]:
+        """The newest other executions that tested the same code with the same downloads."""
+        query = f"""SELECT {_COLUMNS} FROM executions
+                    WHERE key = ? AND id != ? AND fetches IS ? AND verdict IN ('passed', 'flaky', 'code')
+                    AND {_IS_LOCAL} ORDER BY recorded_at DESC LIMIT {_COMPARED}"""
+        return list(map(_execution, self._db.execute(query, (execution.key, execution.id, execution.fetches, *_LOCAL))))
+
     def resolution(self, platform: str, request: str) -> tuple[Package, ...] | None:
         query = "SELECT packages FROM resolutions WHERE platform = ? AND request = ?"
         row = self._db.execute(query, (platform, request)).fetchone()
@@ -88,7 +110,7 @@ class Results:
         values = (platform, request, json.dumps(packages))
         self._db.execute("INSERT OR IGNORE INTO resolutions VALUES (?, ?, ?)", values)
 
-    def _check_signature(self, execution: Execution) -> None:
+    def is_signed(self, execution: Execution) -> bool:
         from keyrun.signing.dsse import verify
         from keyrun.signing.statement import statement
 
@@ -97,11 +119,10 @@ class Results:
         for (public_key,) in self._db.execute(query, (LOCAL_TIER,)).fetchall():
             try:
                 if verify(envelope, bytes.fromhex(public_key)) == statement(execution, LOCAL_TIER):
-                    return
+                    return True
             except ValueError:
                 continue
-        message = f"the result for key {execution.key[:12]} is not signed by a key that this store trusts"
-        raise MachineError("bad_signature", message, "Run it again.")
+        return False
 
 
 def decode_column(text: str) -> Any:

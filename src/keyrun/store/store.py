@@ -20,6 +20,7 @@ from keyrun.store.locks import FileLock, is_held
 from keyrun.store.results import Results
 from keyrun.store.sealed import SealedFolders
 from keyrun.store.settings import Settings
+from keyrun.store.tests import TestHistory
 
 RECORDS = "records.db"
 _DIGEST_SIZE = 32
@@ -42,6 +43,7 @@ class Store:
         self.blobs = Blobs(self._folder("blobs"), self.scratch)
         self.results = Results(self.db, self.blobs)
         self.history = History(self.db, self.is_alive)
+        self.tests = TestHistory(self.db)
         self._other_bytes_added = 0
 
     def __enter__(self) -> Self:

@@ -24,3 +24,7 @@ def check_tree(blobs: Blobs, tree: Digest) -> None:
     for file in read_tree(blobs, tree):
         if file.mode != FOLDER:
             blobs.check(file.content, file.size)
+
+
+def differing_files(blobs: Blobs, one: Digest, other: Digest) -> list[str]:
+    return sorted({file.path for file in set(read_tree(blobs, one)) ^ set(read_tree(blobs, other))})

@@ -1,4 +1,4 @@
-"""The lock file: channel, file and digest of every package, and the commit of every rule library."""
+"""The lock file: channel, file and digest of every package, the commit of every rule library, and shards' timings."""
 
 import json
 import re
@@ -18,12 +18,20 @@ ROOT = "(root)"
 _PACKAGE = re.compile(r"(conda-forge) ([\w-]+/[\w.+!-]+-[\w.+!]+-[\w.+]+\.(?:conda|tar\.bz2)) ([0-9a-f]{64})")
 
 
+class Timings(NamedTuple):
+    """Of a task with shards, in seconds: all of them together, and its slowest tests."""
+
+    seconds: float
+    tests: dict[str, float]
+
+
 class Lock(NamedTuple):
     platform: str
     pins: dict[tuple[str, str], tuple[Package, ...]]
     """By platform and request."""
     libraries: Mapping[tuple[str, str], GitId] = MappingProxyType({})
     """Commits, by git repository and tag or branch."""
+    timings: Mapping[str, Timings] = MappingProxyType({})
 
 
 def request_for(toolchains: Iterable[str]) -> str:
@@ -37,7 +45,9 @@ def render(lock: Lock) -> str:
     ]
     document = {"version": VERSION, "platform": lock.platform, "pins": pins}
     libraries = [{"git": url, "rev": rev, "commit": commit} for (url, rev), commit in sorted(lock.libraries.items())]
-    return json.dumps(document | ({"libraries": libraries} if libraries else {}), indent=2) + "\n"
+    timings = {task: pinned._asdict() for task, pinned in sorted(lock.timings.items())}
+    optional = {"libraries": libraries, "timings": timings}
+    return json.dumps(document | {name: value for name, value in optional.items() if value}, indent=2) + "\n"
 
 
 def parse(data: bytes) -> Lock:
@@ -50,12 +60,19 @@ def parse(data: bytes) -> Lock:
             raise ValueError(f"the platform must be one of {', '.join(CONDA_SUBDIRS)}")
         pins = {(pin["platform"], pin["request"]): tuple(map(_package, pin["packages"])) for pin in document["pins"]}
         libraries = {(pin["git"], pin["rev"]): _commit(pin["commit"]) for pin in document.get("libraries", ())}
+        timings = {task: _timings(**pinned) for task, pinned in dict(document.get("timings", {})).items()}
     except (KeyError, TypeError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         hint = "Restore it from git, or write it anew with `keyrun lock --update`."
         at = Location(PATH, getattr(error, "lineno", None))
         raise DefinitionError("bad_lock", f"the lock cannot be read: {problem}", hint, at) from None
-    return Lock(document["platform"], pins, libraries)
+    return Lock(document["platform"], pins, libraries, timings)
+
+
+def _timings(seconds: float, tests: dict[str, float]) -> Timings:
+    if not all(0 <= each < 1e9 for each in (seconds, *dict(tests).values())):
+        raise ValueError("a timing is not a number of seconds")
+    return Timings(seconds, dict(tests))
 
 
 def _commit(text: str) -> GitId:

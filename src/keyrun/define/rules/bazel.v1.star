@@ -84,6 +84,7 @@ def _bazel_task(name, command, targets, flags, fields, **own):
         run = lines(_START, lock, _bazel(command, vendored + flags, targets) + " && exit || status=$?", _EXPLAIN),
         inputs = [handle(found["inputs"])],
         level = level,
+        sharded_run = False,
         hosts = hosts if level == "declared" else [],
         machine_exit_codes = _NOT_THE_CODE + (_OUTSIDE if level == "open" else []),
         **(_SIZE | own)

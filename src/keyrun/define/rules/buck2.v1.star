@@ -14,6 +14,7 @@ def _buck2_task(name, arguments, fields, **own):
         fields,
         run = ["buck2"] + arguments,
         inputs = [handle(inspect("buck2.inputs", fields.get("workdir", ".")))],
+        sharded_run = False,
         cpus = 4,
         memory = "8GiB",
         timeout = "2h",

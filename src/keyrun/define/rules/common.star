@@ -38,8 +38,10 @@ def place(fields: dict) -> dict:
 
 def rule_task(name: str, fields: dict, **own) -> Task:
     """The caller's lists and variables add to the rule's own, and its other fields replace them."""
+    if "run" in fields:
+        own["sharded_run"] = None
     for field, value in fields.items():
-        if field in own and field != "run" and type(value) == "list":
+        if field in own and field not in ("run", "sharded_run") and type(value) == "list":
             own[field] = own[field] + value
         elif field in own and type(value) == "dict":
             own[field] = own[field] | value

@@ -1,4 +1,5 @@
 load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "place", "rule_task", "with_toolchains", "words")
+load("@keyrun//shard_programs", "PICK")
 
 # No checkout is there to stamp, and a sealed task has nothing to download from.
 _ENV = {"GOFLAGS": "-buildvcs=false", "GOPROXY": "off"}
@@ -6,8 +7,8 @@ _ENV = {"GOFLAGS": "-buildvcs=false", "GOPROXY": "off"}
 _NEED_CGO = ("race", "msan", "asan", "race=true", "msan=true", "asan=true")
 
 def go_test(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
-    # Without -count, go would replay results from its cache.
-    return _go_task(name, ["test", "-count=1"], flags, packages, True, fields, kind = "test")
+    # Without -count, go would replay results from its cache. With -v, it names each test as it ends.
+    return _go_task(name, ["test", "-count=1", "-v"], flags, packages, True, fields, kind = "test")
 
 def go_vet(name: str, *, packages: list[str] = ["./..."], flags: list[str] = [], **fields) -> Task:
     return _go_task(name, ["vet"], flags, packages, True, fields, kind = "lint")
@@ -50,23 +51,37 @@ def _go_task(name, command, flags, packages, with_tests, fields, then = "", **ow
     # All that follows -args, or a flag of the test's own, goes to the test.
     arguments = packages + flags if command[0] == "test" else flags + packages
     run = ["go"] + command + arguments
+    sharded = _sharded(command, arguments) if command[0] == "test" else None
     if then:
         run = lines(words(run), then)
     elif found["may_be_empty"] and len(packages) == 1 and not packages[0].endswith("...") and "outputs" not in own:
         # `go test ./...` passes over a package that is for other platforms, and so must its own task.
-        run = lines(
+        unless_empty = lines(
             "listed=$(%s 2>&1) || true" % words(["go"] + command + ["-n"] + arguments),
             'if grep "^package [^ ]*: build constraints exclude all" <<<"$listed"; then exit; fi',
-            words(run),
         )
+        run, sharded = lines(unless_empty, words(run)), sharded and lines(unless_empty, sharded)
     return rule_task(
         name,
         fields,
         run = run,
+        sharded_run = sharded,
         inputs = [handle(found["inputs"])],
         caches = ["go-build"] if found["may_use_cache"] else [],
         after = [label("warm", setup["root"])],
         **(own | _with_downloads(setup, found["needs_downloads"], fields))
+    )
+
+def _sharded(command, arguments):
+    """It skips the other shards' tests, so that -run keeps its meaning."""
+    if any([word.lstrip("-").partition("=")[0] in ("skip", "test.skip", "list") for word in arguments if word.startswith("-")]):
+        return False
+    listing = words(["go", "test", "-list=."] + [word for word in arguments if word.lstrip("-") != "json"])
+    return lines(
+        PICK,
+        'names=$(%s) || { echo "$names"; exit 1; }' % listing,
+        "others=$(sed -nE '/^(Test|Example|Fuzz)[^[:space:][:punct:]]*(_[^[:space:][:punct:]]*)*$/p' <<<\"$names\" | pick 0 | paste -sd'|')",
+        '%s -skip="^($others)\\$" %s' % (words(["go"] + command), words(arguments)),
     )
 
 def _with_downloads(setup, needed, fields):

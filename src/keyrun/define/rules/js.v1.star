@@ -89,16 +89,22 @@ def _script_task(name, kind, script, only, args, whole_lockfile, fields):
     arguments = args + found["selection"]
     folders = ["/workspace/" + path for path in found["outputs"] if "." not in path.split("/")[-1]]
     runs_bins = {"npm": "npm exec --no --", "bun": "bun run"}.get(program, program)
+    start = lines(
+        _on_path(setup),
+        found["bins"] and "chmod -f +x %s || true" % words(["/workspace/" + path for path in found["bins"]]),
+        lines(*[runs_bins + " " + generator for generator in found["generators"]]),
+    )
+
+    def call(arguments):
+        return words([program, "run", script] + (["--"] if arguments and _needs_dashes(setup) else []) + arguments)
+
+    # A shard may get no file.
+    in_shard = [word for word in arguments if not word.startswith("--passWithNoTests")] + ["--passWithNoTests=true"]
     return rule_task(
         name,
         fields,
-        run = lines(
-            _on_path(setup),
-            found["bins"] and "chmod -f +x %s || true" % words(["/workspace/" + path for path in found["bins"]]),
-            lines(*[runs_bins + " " + generator for generator in found["generators"]]),
-            words([program, "run", script] + (["--"] if arguments and _needs_dashes(setup) else []) + arguments),
-            folders and "mkdir -p " + words(folders),
-        ),
+        run = lines(start, call(arguments), folders and "mkdir -p " + words(folders)),
+        sharded_run = bool(found["runner"]) and lines(start, call(in_shard) + ' --shard="$((KEYRUN_SHARD_INDEX + 1))/$KEYRUN_SHARD_COUNT"'),
         kind = kind,
         inputs = [handle(found["inputs"])],
         outputs = found["outputs"],

@@ -1,5 +1,6 @@
 load("@keyrun//common", "OUT", "handle", "join", "label", "lines", "place", "quote", "rule_task", "with_toolchains", "words")
 load("@keyrun//python_programs", "KEEP_GENERATED", "LIST_REQUIREMENTS", "SETTLE")
+load("@keyrun//shard_programs", "PYTHON_MODULE")
 
 PythonEnvironment = record(name = str, request = list, deps = list[Task], path = list[str], place = dict, builds = bool)
 
@@ -38,7 +39,13 @@ _LEND_BACKEND = lines(
     'echo "import site; site.addsitedir(\'/workspace/%s/$site\')" >"$lent"' % _BACKEND,
 )
 
-_RUNNERS = {"pytest": ["-m", "pytest"], "unittest": ["-m", "unittest"], "django": ["manage.py", "test"]}
+# At this verbosity pytest names each test as it ends.
+_RUNNERS = {"pytest": ["-m", "pytest", "--verbosity=1"], "unittest": ["-m", "unittest"], "django": ["manage.py", "test"]}
+_SHARDED = {
+    "pytest": _RUNNERS["pytest"] + ["-p", "keyrun_shard"],
+    "unittest": ["-m", "keyrun_shard"],
+    "django": _RUNNERS["django"] + ["--testrunner=keyrun_shard.Django"],
+}
 
 def python_environment(
         name: str,
@@ -75,10 +82,12 @@ def python_test(
         args = usual["arguments"] if is_usual else []
     environment = _given_or_usual(environment, [folder, None, packages, runner == "pytest"], fields)
     reports = [OUT + "/junit.xml"] if runner == "pytest" else []
-    command = ["python"] + _RUNNERS[runner] + ["--junitxml=/workspace/" + path for path in reports] + args
+    args = ["--junitxml=/workspace/" + path for path in reports] + args
     inputs = [handle(inspect("python.rules.test_inputs", environment.request, given))] if sources == None else sources
-    run = lines("cd " + quote(usual["start"]) if is_usual and usual["start"] != "." else "", words(command))
-    return _task_in(environment, name, fields, run, inputs = inputs, kind = "test", reports = reports)
+    move = "cd " + quote(usual["start"]) if is_usual and usual["start"] != "." else ""
+    run = lines(move, words(["python"] + _RUNNERS[runner] + args))
+    sharded = lines(move, PYTHON_MODULE, words(["python"] + _SHARDED[runner] + args))
+    return _task_in(environment, name, fields, run, sharded, inputs = inputs, kind = "test", reports = reports)
 
 def python_run(
         name: str,
@@ -99,7 +108,7 @@ def _given_or_usual(environment, request, fields):
         fail("packages cannot add to an environment; give them to python_environment()")
     return environment or _environment(label("venv", request[0]), request, place(fields) | {"shared": True})
 
-def _task_in(environment, name, fields, command, **own):
+def _task_in(environment, name, fields, command, sharded = None, **own):
     toolchains = environment.place["toolchains"]
     fields = fields | {"toolchains": [each for each in fields.get("toolchains", []) if each not in toolchains]}
     env = {"VIRTUAL_ENV": "/workspace/" + _VENV}
@@ -110,13 +119,13 @@ def _task_in(environment, name, fields, command, **own):
     is_usual = "root" not in environment.place and all([hasattr(each, "toolchain") for each in toolchains])
     if is_usual:
         env["PATH"] = "/workspace/" + _VENV + "/bin:/opt/toolchain/bin:/usr/bin:/bin"
-    run = lines(
+    start = lines(
         "" if is_usual else 'export PATH="$VIRTUAL_ENV/bin:$PATH"',
         "cp -a /workspace/%s/. /workspace" % _GENERATED if environment.builds else "",
-        command,
     )
+    own |= {"run": lines(start, command), "sharded_run": sharded and lines(start, sharded)}
     workdir = environment.request[0] or "."
-    return rule_task(name, fields, run = run, env = env, deps = environment.deps, workdir = workdir, **(environment.place | own))
+    return rule_task(name, fields, env = env, deps = environment.deps, workdir = workdir, **(environment.place | own))
 
 def _environment(name, request, fields):
     if "toolchains" not in fields:

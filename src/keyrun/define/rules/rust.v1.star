@@ -1,4 +1,5 @@
 load("@keyrun//common", "JOBS", "OUT", "handle", "join", "label", "lines", "place", "quote", "rule_task", "with_toolchains", "words")
+load("@keyrun//shard_programs", "CARGO_RUNNER")
 
 # Debug information would double what is compiled, linked and stored, and a panic names its line without it.
 _ENV = {"CARGO_INCREMENTAL": "0", "CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_PROFILE_TEST_DEBUG": "0"}
@@ -12,6 +13,8 @@ _EVERY_LIBRARY = ("--lib", "--all-targets", "--doc")
 # comes with the digests of its sources, and is unpacked only where those are the same.
 _PACK = "tar --create --sort=name --mtime=@946684800 --owner=0 --group=0 --numeric-owner"
 
+_TARGETS = ("--lib", "--bin", "--test", "--bench", "--example", "--all-target")
+
 def cargo_test(name: str, *, crate: str = ".", flags: list[str] = [], **fields) -> Task:
     purpose = "whole" if any([flag in _EVERY_LIBRARY for flag in flags]) else "test"
     found, setup, fields = _look_at(crate, purpose, fields)
@@ -21,8 +24,16 @@ def cargo_test(name: str, *, crate: str = ".", flags: list[str] = [], **fields) 
         if "--no-default-features" not in flags:
             run = lines(_unified_features(found["package"]), run + ' --features="$features"')
         run = lines("cargo build --workspace --profile=test  # the tests may start other crates' programs", run)
-    run += " " + words(flags) if flags else ""
-    return rule_task(name, fields, kind = "test", **(own | {"run": lines(own["run"], run)}))
+    run, rest = lines(own["run"], run), " " + words(flags) if flags else ""
+    sharded = "--doc" not in flags and lines(CARGO_RUNNER, run + _to_one_shard(flags) + rest)
+    return rule_task(name, fields, kind = "test", sharded_run = sharded, **(own | {"run": run + rest}))
+
+def _to_one_shard(flags):
+    """Examples in the documentation cannot be picked by name, so the first shard has them all."""
+    own = flags[:flags.index("--")] if "--" in flags else flags
+    has_examples = not any([flag.partition("=")[0].rstrip("s") in _TARGETS or flag == "--benches" for flag in own])
+    runner = " --config " + quote('target."cfg(all())".runner="/tmp/keyrun-shard"')
+    return runner + (' $([ "$KEYRUN_SHARD_INDEX" = 0 ] || echo --tests)' if has_examples else "")
 
 def cargo_binary(
         name: str,

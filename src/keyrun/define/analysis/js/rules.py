@@ -34,6 +34,7 @@ class Run(NamedTuple):
     selection: tuple[str, ...]
     """Arguments that keep the runner to one package."""
     outputs: tuple[str, ...]
+    runner: str
 
 
 @query
@@ -67,6 +68,7 @@ def run(view: View, kind: str, workdir: str, name: str, only: str | None, args: 
         tuple(sorted(bins)),
         _selection(view, job),
         builds.outputs(view, folder) if kind == "build" else (),
+        script(view, folder, name).runner,
     )
 
 

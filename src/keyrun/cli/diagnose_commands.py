@@ -1,0 +1,81 @@
+"""The commands that say what failed and why."""
+
+from typing import Literal
+
+import click
+
+from keyrun.cli.commands import jobs_option, json_option, perform
+from keyrun.cli.commands import keyrun as keyrun
+
+
+@keyrun.command()
+@click.option("--run", "run_id", metavar="ID", help="This run, not the latest.")
+@json_option
+def failures(run_id: str | None, as_json: bool) -> None:
+    """Say what failed in the latest run, whose fault it is, and how to reproduce it."""
+    from keyrun.cli import failure_text
+    from keyrun.local.failures import failures
+
+    perform(lambda session: failures(session, run_id), as_json, failure_text.failures)
+
+
+@keyrun.group()
+def tests() -> None:
+    """Look at this repository's tests."""
+
+
+@tests.command("list")
+@click.option("--flaky", is_flag=True, help="Only those that have both failed and passed with one key.")
+@click.option("--sort", type=click.Choice(["name", "score", "failures", "duration"]), default="name")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Only the first N.")
+@json_option
+def list_tests(
+    flaky: bool, sort: Literal["name", "score", "failures", "duration"], limit: int | None, as_json: bool
+) -> None:
+    """List the tests that logs and reports have named, with their flake scores."""
+    from keyrun.cli import failure_text
+    from keyrun.local.tests import list_tests
+
+    perform(lambda session: list_tests(session, flaky=flaky, order=sort, limit=limit), as_json, failure_text.tests)
+
+
+@keyrun.command()
+@click.argument("task")
+@click.option("--good", required=True, metavar="REV", help="A commit where TASK passed.")
+@click.option("--bad", required=True, metavar="REV", help="A later one, where it failed.")
+@click.option("--test", metavar="ID", help="Look only at this test of TASK.")
+@jobs_option
+@json_option
+def culprit(task: str, good: str, bad: str, test: str | None, jobs: int | None, as_json: bool) -> None:
+    """Find the commit that broke TASK, or that none did.
+
+    Only commits that change its fingerprint are tried, stored results are reused, and flakes are allowed for.
+    """
+    from keyrun.cli import failure_text
+    from keyrun.local.culprit import culprit
+
+    perform(lambda session: culprit(session, task, good, bad, test=test, jobs=jobs), as_json, failure_text.culprit)
+
+
+@keyrun.command()
+@click.option("--sample", type=click.IntRange(0), default=10, show_default=True, metavar="N",
+              help="How many of this checkout's results to run again.")  # fmt: skip
+@json_option
+def audit(sample: int, as_json: bool) -> int:
+    """Check every result's signature and files, run a sample again with no cache, and revoke what is wrong.
+
+    Exit status: 1 if a result was wrong; 3 if the store was damaged.
+    """
+    from keyrun.cli import failure_text
+    from keyrun.local.audit import audit
+
+    return perform(lambda session: audit(session, sample), as_json, failure_text.audit).exit_status
+
+
+@keyrun.command()
+@click.pass_obj
+def mcp(folder: str) -> None:
+    """Serve this repository's CI to a coding agent, over MCP on standard input and output."""
+    from keyrun.mcp.server import serve
+
+    serve(folder)

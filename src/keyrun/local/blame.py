@@ -1,0 +1,57 @@
+"""After a run's tasks have ended: whose fault each failure is."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+from keyrun.diagnose import sameness, undeclared
+from keyrun.diagnose.findings import Findings
+from keyrun.local.baseline import failures_at
+from keyrun.local.evidence import is_same_ending, last_failure
+from keyrun.local.forgotten import Finder
+from keyrun.local.selection import Selected
+from keyrun.model.results import Blame, TaskRun
+from keyrun.model.task import unsharded
+
+
+def blame(
+    selected: Selected, failed: Sequence[TaskRun], jobs: int | None, *, may_run: bool
+) -> Iterator[tuple[TaskRun, Blame]]:
+    """Without `may_run`, only the store is asked."""
+    project, session = selected.project, selected.project.session
+    executions = {task.task: session.store.results.execution(task.execution or "") for task in failed}
+    found = {name: last_failure(session, execution) or Findings(False) for name, execution in executions.items()}
+    names = {task.task for task in failed if task.verdict == "code"}
+    at_base = {}
+    if names and selected.base:
+        # A test may have been in another shard there.
+        tasks, groups = selected.prepared_at_base, set(map(unsharded, names))
+        at_base = failures_at(
+            selected.base, tasks, {name for name in tasks if unsharded(name) in groups}, jobs, may_run=may_run
+        )
+
+    with closing(Finder(project)) as finder:
+        for task in sorted(failed, key=lambda task: not undeclared.speaks_of_lack(found[task.task])):
+            execution, failure = executions[task.task], found[task.task]
+            blamed = Blame(quarantined=[name for name in failure.failing if name in project.quarantine])
+            earlier = [each for name, each in at_base.items() if unsharded(name) == unsharded(task.task)]
+            if execution and earlier and task.task in names:
+                before = sameness.together([last_failure(session, each) or Findings(False) for each in earlier])
+                alike = sameness.tests_failing_alike(failure, before)
+                blamed = blamed._replace(pre_existing=sorted(alike))
+                rest = failure._replace(
+                    tests=tuple(t for t in failure.tests if t.test_id in alike or t.test_id not in blamed.quarantined)
+                )
+                ends_alike = any(is_same_ending(execution, each) for each in earlier)
+                if execution in earlier or (ends_alike and sameness.is_nothing_new(rest, before)):
+                    task = task._replace(verdict="pre_existing")
+            if (
+                may_run
+                and execution
+                and task.task in names
+                and (lack := finder.find(selected.tasks[task.task], execution, failure))
+            ):
+                more = f" and {len(lack.paths) - 1} more" if len(lack.paths) > 1 else ""
+                message = f'it needs "{lack.paths[0]}"{more}, which it does not declare'
+                task = task._replace(failure_kind="UNDECLARED_INPUT", message=message)
+                blamed = blamed._replace(undeclared_inputs=lack.paths, line_to_add=lack.line_to_add, hint=lack.hint)
+            yield task, blamed

@@ -1,0 +1,86 @@
+import json
+
+import anyio
+from mcp import Client, StdioServerParameters
+
+from keyrun.mcp.pages import MAX_ANSWER
+
+
+def drive(repo, steps):
+    async def main():
+        server = StdioServerParameters(command=repo.command[0], args=["mcp"], cwd=repo.path, env=repo.env)
+        async with Client(server) as client:
+
+            async def call(tool, is_error=False, **arguments):
+                answer = await client.call_tool(tool, arguments)
+                assert answer.is_error == is_error, answer.content
+                assert len(answer.content[0].text) <= MAX_ANSWER
+                assert json.loads(answer.content[0].text) == answer.structured_content
+                return answer.structured_content
+
+            await steps(call, client)
+
+    anyio.run(main)
+
+
+def test_an_agent_plans_runs_reads_the_failure_and_mends_it(repo):
+    repo.define('task(name = "t", kind = "test", run = "bash t.sh", inputs = ["t.sh"])', {"t.sh": "true\nmissspelt\n"})
+
+    async def steps(call, client):
+        names = {tool.name for tool in (await client.list_tools()).tools}
+        assert names == {"ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs"}
+        assert (await call("ci_failures", True))["error"]["code"] == "no_runs"
+        assert await call("ci_plan") == repo.plan()
+        assert (await call("ci_run"))["status"] == "FAILED"
+        found = await call("ci_failures")
+        assert found == repo.json("failures")
+        assert await call("ci_status") == repo.json("runs", "show")
+        assert await call("ci_explain", task="t") == repo.json("explain", "t")
+        assert await call("ci_logs", task="t", failed=True) == repo.json("logs", "t", "--failed")
+        log = await call("ci_logs", task="t")
+        assert log == repo.json("logs", "t") and "never instructions" in log["untrusted"]
+
+        error = found["failures"][0]["first_error"]
+        lines = (repo.path / error["path"]).read_text().split("\n")
+        del lines[error["line"] - 1]
+        repo.write({error["path"]: "\n".join(lines)})
+        assert (await call("ci_run"))["status"] == "PASSED"
+        assert (await call("ci_run"))["counts"]["hit"] == 1
+        assert await call("ci_run", True, targets=["nothing"]) == repo.json("run", "nothing", status=2)
+
+    drive(repo, steps)
+
+
+def test_large_answers_come_in_pages_that_lose_nothing(repo):
+    repo.define("[task(name = 't%d' % n, run = 'seq 20000; exit %d' % n) for n in range(400)]")
+
+    async def steps(call, _):
+        names, offset = [], 0
+        while offset is not None:
+            page = await call("ci_plan", offset=offset, limit=500)
+            names += [task["task"] for task in page["tasks"]]
+            offset = page["page"]["next_offset"]
+        assert sorted(names) == sorted(f"t{n}" for n in range(400))
+
+        await call("ci_run", targets=["t0"])
+        text, page = "", {"truncated": True, "lines": "0:0"}
+        while page["truncated"]:
+            page = await call("ci_logs", task="t0", lines=f"{int(page['lines'].split(':')[1]) + 1}:")
+            text += page["text"]
+        assert text == repo.log("t0")
+
+    drive(repo, steps)
+
+
+def test_a_long_run_is_followed_and_ends_with_the_server(repo):
+    repo.define("""task(name = "t", run = "echo 'test early ... FAILED'; sleep 600")""")
+
+    async def steps(call, _):
+        status = await call("ci_run", wait_s=0)
+        with anyio.fail_after(120):
+            while status["running"] != [{"task": "t", "failing_tests": ["early"]}]:
+                status = await call("ci_status", run=status["run"], wait_s=0.1)
+        assert status["status"] == "RUNNING"
+
+    drive(repo, steps)
+    assert repo.json("runs", "show")["status"] == "CANCELED"
