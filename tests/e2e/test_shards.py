@@ -32,6 +32,16 @@ def test_any_command_is_told_its_shard(repo):
     assert repo.run("t", status=1).ran == repo.run("pr", status=1).ran == {"t#2"}
 
 
+def test_timings_are_pinned_only_for_all_shards_of_one_split(locked):
+    locked.define('task(name = "t", run = "true", shards = 3)').run("t#1")
+    assert locked.json("lock")["timings"] == []
+    locked.run()
+    locked.define('task(name = "t", run = "true", shards = 2)').run("t#1")
+    assert locked.json("lock")["timings"] == []
+    locked.run("t#2")
+    assert [pin["task"] for pin in locked.json("lock")["timings"]] == ["t"]
+
+
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
@@ -93,6 +103,12 @@ def test_rust_tests_run_once(locked):
     ran = ran_in(locked, "t", r"(?m)^test (?:src/lib.rs - )?(\w+).* \.\.\. ok")
     assert ran == Counter([*NAMES, "case", "outside", "own", "documented"])
 
+    definition = (locked.path / ".keyrun/ci.star").read_text()
+    locked.define(definition.replace("shards = 3", 'shards = 3, flags = ["--lib", "case", "--", "--skip", "0"]'))
+    assert ran_in(locked, "t", r"(?m)^test (\w+) \.\.\. ok") == Counter([*NAMES[1:], "case"])
+    locked.define(definition.replace("shards = 3", 'shards = 3, flags = ["--", "--format=json"]'))
+    assert "cannot divide" in locked.error("plan")["message"]
+
 
 @pytest.mark.parametrize("runner", ["pytest", "unittest"])
 def test_python_tests_run_once_even_with_an_empty_shard(locked, runner):
@@ -107,6 +123,8 @@ def test_python_tests_run_once_even_with_an_empty_shard(locked, runner):
             {"pyproject.toml": "", "test_a.py": "import os, unittest\n" + "".join(map(case.format, NAMES))},
         )
         assert ran_in(locked, "t", r"ran (\w+)") == Counter(NAMES)
+        locked.define((locked.path / ".keyrun/ci.star").read_text().replace("]", ", '-k', 'nothing']"))
+        assert locked.run("t#1", status=1).task("t#1")["message"] == "exit status 5"
 
 
 def test_vitest_files_run_once(locked):
@@ -119,3 +137,10 @@ def test_vitest_files_run_once(locked):
         )
         locked.define('discover()\noverride("test:.", shards = 3)')
         assert ran_in(locked, "test:.", r"ran (case\d)") == Counter(NAMES[:2])
+
+        locked.write({"case0.test.js": "", "case1.test.js": ""})
+        statuses = locked.run("test:.", status=1).each("status")
+        assert [statuses[f"test:.#{number}"] for number in (1, 2, 3)] == ["FAILED", "FAILED", "PASSED"]
+        for name in NAMES[:2]:
+            (locked.path / f"{name}.test.js").unlink()
+        assert locked.run("test:.", status=1).each("status")["test:.#1"] == "FAILED"

@@ -18,7 +18,7 @@ _EXAMPLES = {
     "root": 'Write root = oci_root("REF@sha256:…").',
     "services": 'Write services = [service(run = "…", ready = "…")].',
 }
-_NOT_YET = ("gpus", "secrets", "shards")
+_NOT_YET = ("gpus", "secrets")
 _MANUAL = "See docs/definitions.md for what definitions can use."
 
 

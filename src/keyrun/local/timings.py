@@ -5,7 +5,9 @@ from collections import defaultdict
 
 from keyrun.local.evidence import tries_of
 from keyrun.local.session import Session
-from keyrun.plan.graph import named
+from keyrun.model.ids import Key
+from keyrun.plan.manifest import Manifest
+from keyrun.store.blobs import BadBlob
 from keyrun.toolchains.lock import Timings
 
 MAX_TESTS_PINNED = 500
@@ -16,13 +18,15 @@ def measured(session: Session, name: str) -> Timings | None:
     """From the latest run of each of its shards, or of the task before it had any."""
     store = session.store
     latest = store.history.latest(session.checkout)
-    first = store.history.latest_run_of(session.checkout, f"{name}#1")
-    names = named(name, store.history.tasks(first)) if first else [name]
+    count = _shard_count(session, latest[f"{name}#1"].key) if f"{name}#1" in latest else 0
+    names = [f"{name}#{number + 1}" for number in range(count)] or [name]
     total, units = 0.0, defaultdict[str, float](float)
     for shard in names:
         execution = store.results.latest_verdict(latest[shard].key) if shard in latest else None
         tries = tries_of(session, execution)
         if execution is None or not tries or not (tries[-1].passed or tries[-1].only_tests_failed):
+            return None
+        if count and _shard_count(session, execution.key) != count:  # left from another split
             return None
         total += execution.duration_s / execution.attempts
         for test in tries[-1].tests:
@@ -32,6 +36,13 @@ def measured(session: Session, name: str) -> Timings | None:
     return Timings(
         round(total, 1), {unit: round(units[unit], 2) for unit in sorted(slowest) if units[unit] >= _LEAST_S}
     )
+
+
+def _shard_count(session: Session, key: Key) -> int:
+    try:
+        return int(dict(Manifest.decode(session.store.blobs.read(key)).recipe.env)["KEYRUN_SHARD_COUNT"])
+    except BadBlob:
+        return 0
 
 
 def _unit(test_id: str) -> str | None:

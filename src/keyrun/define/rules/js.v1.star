@@ -1,4 +1,5 @@
 load("@keyrun//common", "OUT", "handle", "join", "label", "lines", "place", "quote", "rule_task", "with_toolchains", "words")
+load("@keyrun//shard_programs", "JS_SHARD")
 
 _MANAGER = OUT + "/js-manager"
 
@@ -98,13 +99,11 @@ def _script_task(name, kind, script, only, args, whole_lockfile, fields):
     def call(arguments):
         return words([program, "run", script] + (["--"] if arguments and _needs_dashes(setup) else []) + arguments)
 
-    # A shard may get no file.
-    in_shard = [word for word in arguments if not word.startswith("--passWithNoTests")] + ["--passWithNoTests=true"]
     return rule_task(
         name,
         fields,
         run = lines(start, call(arguments), folders and "mkdir -p " + words(folders)),
-        sharded_run = bool(found["runner"]) and lines(start, call(in_shard) + ' --shard="$((KEYRUN_SHARD_INDEX + 1))/$KEYRUN_SHARD_COUNT"'),
+        sharded_run = bool(found["runner"]) and lines(start, JS_SHARD, "bash /tmp/keyrun-shard " + call(arguments + ["--shard"])),
         kind = kind,
         inputs = [handle(found["inputs"])],
         outputs = found["outputs"],

@@ -86,7 +86,8 @@ def python_test(
     inputs = [handle(inspect("python.rules.test_inputs", environment.request, given))] if sources == None else sources
     move = "cd " + quote(usual["start"]) if is_usual and usual["start"] != "." else ""
     run = lines(move, words(["python"] + _RUNNERS[runner] + args))
-    sharded = lines(move, PYTHON_MODULE, words(["python"] + _SHARDED[runner] + args))
+    has_own_runner = any([word.startswith("--testrunner") for word in args])
+    sharded = not has_own_runner and lines(move, PYTHON_MODULE, words(["python"] + _SHARDED[runner] + args))
     return _task_in(environment, name, fields, run, sharded, inputs = inputs, kind = "test", reports = reports)
 
 def python_run(

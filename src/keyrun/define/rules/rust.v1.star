@@ -25,7 +25,10 @@ def cargo_test(name: str, *, crate: str = ".", flags: list[str] = [], **fields) 
             run = lines(_unified_features(found["package"]), run + ' --features="$features"')
         run = lines("cargo build --workspace --profile=test  # the tests may start other crates' programs", run)
     run, rest = lines(own["run"], run), " " + words(flags) if flags else ""
-    sharded = "--doc" not in flags and lines(CARGO_RUNNER, run + _to_one_shard(flags) + rest)
+
+    # --format would also change the list from which a shard picks its tests.
+    is_listed = "--format" not in [flag.partition("=")[0] for flag in flags]
+    sharded = "--doc" not in flags and is_listed and lines(CARGO_RUNNER, run + _to_one_shard(flags) + rest)
     return rule_task(name, fields, kind = "test", sharded_run = sharded, **(own | {"run": run + rest}))
 
 def _to_one_shard(flags):

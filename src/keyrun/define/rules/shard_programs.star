@@ -29,12 +29,32 @@ fi
 start=$(basename "${1%-*}" | cksum | cut -c1-4)
 listed=$("$@" --list | sed -n 's/: \(test\|benchmark\)$//p' | pick 1 "$start")
 mapfile -t own <<<"${listed:-(none)}"
+for word in "${@:2}"; do  # a filter that is a test's whole name would select it in every shard
+  if [[ $word != -* ]] && ! grep -qxF -e "$word" <<<"$listed"; then set -- "$@" --skip "$word"; fi
+done
 if [[ " $* " != *" --exact "* ]]; then set -- "$@" --exact; fi
 exec "$@" "${own[@]}"
 END
 chmod +x /tmp/keyrun-shard
 '''.strip(),
 ])
+
+# It starts a command that ends in --shard. --passWithNoTests would also pass a project or a file with no test, so it is
+# only for a shard that got no file. The first gets one if there is any, and vitest wants no more shards than files.
+JS_SHARD = r'''
+cat >/tmp/keyrun-shard <<'END'
+set -o pipefail
+own=$((KEYRUN_SHARD_INDEX + 1)) log=/tmp/keyrun-shard.log
+"$@" "$own/$KEYRUN_SHARD_COUNT" 2>&1 | tee $log && exit
+status=$?
+files=$(sed -nE '/Error.*--shard.* Resolved [1-9][0-9]* test files/{s/.*Resolved ([0-9]+).*/\1/p;q}' $log)
+if [ "$own" -le "${files:-0}" ]; then exec "$@" "$own/$files"; fi
+if [ "$own" != 1 ] && { [ "$files" ] || grep -qE 'No test(s| files) found, exiting with code 1' $log; }; then
+  exec "$@" "$own/$KEYRUN_SHARD_COUNT" --passWithNoTests
+fi
+exit $status
+END
+'''.strip()
 
 PYTHON_MODULE = r'''
 mkdir /tmp/keyrun-shard && export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}/tmp/keyrun-shard"
@@ -63,11 +83,18 @@ def pytest_collection_modifyitems(config, items):
         path = os.path.relpath(str(getattr(item, "path", None) or item.fspath), "/workspace")
         return path + "#" + re.split(r"::|\[", item.nodeid.partition("::")[2])[0]
 
+    yield  # to -k, -m and the project's own hooks
     if items:
         open(HAS_TESTS, "w").close()
     kept = set(own(items, unit))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+if "_pytest" in sys.modules:
+    import pytest
+
+    pytest.hookimpl(hookwrapper=True)(pytest_collection_modifyitems)
 
 
 def pytest_sessionfinish(session):
