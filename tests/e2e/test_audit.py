@@ -62,3 +62,25 @@ def test_a_reproducible_task_passes_only_if_a_second_run_agrees(repo):
     assert run.task("clock")["message"] == 'it is not reproducible: a second run wrote "out/stamp" differently'
     assert repo.json("failures")["failures"][0]["first_error"]["message"] == run.task("clock")["message"]
     assert repo.run(status=1).ran == {"clock"}
+
+
+def test_a_record_that_cannot_be_read_is_revoked(repo):
+    repo.define(TASKS).run("steady")
+    with closing(sqlite3.connect(repo.home / "records.db")) as db, db:
+        db.execute("UPDATE executions SET limits_enforced = '{'")
+    assert problems(repo.json("audit", status=3)) == [("steady", "bad_signature", [])]
+    assert repo.run("steady").ran == {"steady"}
+
+
+def test_a_result_is_kept_if_it_cannot_be_run_as_it_was(repo, tmp_path):
+    (tools := tmp_path / "tools").mkdir()
+    (tools / "version").write_text("1")
+    repo.define(f"""
+        task(name = "host", run = "cp {tools}/version out", outputs = ["out"], toolchains = [host(paths = ["{tools}"])])
+        task(name = "warm", run = '[ "${{GOCACHE:-}}" ] || sleep 60', caches = ["go-build"], timeout = "3s")
+        task(name = "plain", run = "true")
+    """).run()
+    (tools / "version").write_text("2")
+    report = repo.json("audit")
+    assert (report["rerun"], report["revoked"]) == (1, [])
+    assert sorted(skipped["task"] for skipped in report["skipped"]) == ["host", "warm"]

@@ -1,6 +1,7 @@
 """`keyrun audit`: whether the store's results are whole, signed, and what a fresh run would give."""
 
 import random
+import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ from keyrun.model.task import Kind
 from keyrun.plan.manifest import Manifest
 from keyrun.store.blobs import BadBlob
 from keyrun.store.trees import differing_files, read_tree
+from keyrun.toolchains import host
 
 _FILES_LISTED = 100
 
@@ -57,7 +59,8 @@ def audit(session: Session, sample: int) -> Audit:
     results = store.results.all()
     used = store.history.passes_used(session.checkout)
     sound_blobs: set[str] = set()
-    revoked, skipped, rerun = [], [], 0
+    revoked, rerun = [], 0
+    skipped: list[Skipped] = []
     sound: dict[Key, Execution] = {}
 
     def revoke(key: Key, problem: Problem, detail: str, files: list[str]) -> None:
@@ -66,8 +69,7 @@ def audit(session: Session, sample: int) -> Audit:
         revoked.append(Finding(used[key].task if key in used else None, key, problem, detail, files[:_FILES_LISTED]))
 
     for key, result in results.items():
-        execution = store.results.execution(result.execution)
-        if execution is None or not _is_as_signed(session, key, result, execution):
+        if (execution := _as_signed(session, key, result)) is None:
             revoke(key, "bad_signature", "its record is not the one that this machine signed", [])
         elif lost := _damaged_files(session, execution, sound_blobs):
             revoke(key, "damaged", "its stored files were damaged or missing", lost)
@@ -79,10 +81,13 @@ def audit(session: Session, sample: int) -> Audit:
     current = {latest.key for latest in store.history.latest(session.checkout).values()}
     keys = [key for key in used if key in sound]
     random.shuffle(keys)
-    if keys := sorted(keys, key=lambda key: key not in current)[:sample]:
+    keys.sort(key=lambda key: key not in current)
+    if keys and sample:
         executor = Executor(store, session.sources, session.new_objects, session.observer, session.cancel)
         with signals_cancel(session), closing(executor):
             for key in keys:
+                if sample in (rerun, len(skipped)):  # one that is skipped makes way for another
+                    break
                 task, kind = used[key]
                 session.observer.checking(task, "running it again")
                 try:
@@ -94,13 +99,19 @@ def audit(session: Session, sample: int) -> Audit:
     return Audit(len(results), rerun, len(revoked) - damaged, damaged, revoked, skipped)
 
 
-def _is_as_signed(session: Session, key: Key, result: Result, execution: Execution) -> bool:
+def _as_signed(session: Session, key: Key, result: Result) -> Execution | None:
     try:
-        return (execution.key, execution.outputs) == (key, result.outputs) and session.store.results.is_signed(
-            execution
-        )
+        execution = session.store.results.execution(result.execution)
+    except sqlite3.OperationalError as error:
+        if hasattr(error, "sqlite_errorcode"):  # the database's trouble, and not this record's
+            raise
+        return None
+    if execution is None or not execution.is_reusable or (execution.key, execution.outputs) != (key, result.outputs):
+        return None
+    try:
+        return execution if session.store.results.is_signed(execution) else None
     except BadBlob:
-        return True  # and damaged
+        return execution  # and damaged
 
 
 def _damaged_files(session: Session, execution: Execution, sound: set[str]) -> list[str]:
@@ -123,8 +134,11 @@ def _recheck(
 ) -> tuple[Problem, str, list[str]] | None:
     blobs = session.store.blobs
     manifest, environment = Manifest.decode(blobs.read(stored.key)), Environment.decode(blobs.read(stored.environment))
+    root = environment.root
 
     def again(after: Execution) -> Execution:
+        if root.kind == "host" and host.fingerprint(root.host_paths) != root.digest:
+            raise KeyrunError("changed", "this host's tools have changed since it ran", "")
         if manifest.recipe.outputs:
             executor.let_the_clock_move(after.started_at + after.duration_s)
         execution = executor.execute(Work(manifest, environment, kind, None, uses_caches=False))
@@ -132,6 +146,8 @@ def _recheck(
             raise Canceled
         if execution.verdict == "machine":
             raise KeyrunError("machine", execution.message or "the machine failed", "")
+        if manifest.recipe.caches and execution.failure_kind in ("TIMEOUT", "OUT_OF_MEMORY"):
+            raise KeyrunError("limit", f"with no compiler cache, {execution.message}", "")
         with transaction(session.store.db):
             add_to_history(session, task, execution, is_comparable=True)
             session.store.results.record(execution, reusable=False)
