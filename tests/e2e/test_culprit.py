@@ -10,6 +10,11 @@ def history(repo, scripts):
     return commits
 
 
+def fails(*names):
+    said = "".join(f"echo 'test {name} ... FAILED'; " for name in names)
+    return f"{said}echo 'test result: FAILED. 0 passed; {len(names)} failed'; false"
+
+
 def culprit(repo, good, *args):
     return repo.json("culprit", "t", "--good", good, "--bad", "HEAD", *args)
 
@@ -47,9 +52,6 @@ def test_a_flaky_task_is_run_afresh(repo):
 
 
 def test_another_failure_on_the_way_is_not_taken_for_the_one_sought(repo):
-    def fails(name):
-        return f"echo 'test {name} ... FAILED'; echo 'test result: FAILED. 0 passed; 1 failed'; false"
-
     commits = history(
         repo, ["true", *[fails("other")] * 3, "unbuildable", "unbuildable", "true", fails("it"), fails("it")]
     )
@@ -58,6 +60,39 @@ def test_another_failure_on_the_way_is_not_taken_for_the_one_sought(repo):
     commits = history(repo, ["true", "true", "unbuildable", fails("it"), fails("it")])
     found = culprit(repo, commits[0])
     assert (found["culprit"], found["reason"], found["suspects"]) == (None, "untestable", commits[2:4])
+
+
+def test_old_and_quarantined_failures_do_not_hide_the_culprit(repo):
+    commits = history(repo, [fails("old")] * 2 + [fails("old", "it")] * 2)
+    assert culprit(repo, commits[0])["culprit"] == commits[2]
+    assert repo.error("culprit", "t", "--good", commits[0], "--bad", "HEAD", "--test", "it")["code"] == "unknown_test"
+
+    repo.write({".keyrun/quarantine": "cargo://#old"})
+    commits = history(repo, ["true", fails("old"), fails("old", "it")])
+    assert culprit(repo, commits[0])["culprit"] == commits[2]
+
+
+def test_the_good_commit_is_tried_before_the_next_is_blamed(repo):
+    assert culprit(repo, history(repo, ["false", "false"])[0])["reason"] == "fails_at_good"
+
+
+def test_a_breakage_that_was_undone_is_not_the_culprit(repo):
+    scripts = ["true", "false", "false #1", "false #2", "false #3", "false #4", "true", "false #5"]
+    commits = [repo.define(TASK, {"src/check.sh": script}).commit() for script in scripts]
+    assert culprit(repo, commits[0])["culprit"] == commits[7]
+
+    commits = history(repo, ["true", *["false"] * 5, "true", "false"])
+    repo.run("--rev", commits[6])
+    assert culprit(repo, commits[0])["culprit"] == commits[7]
+
+
+def test_a_test_is_followed_from_shard_to_shard(repo):
+    def failing_in(index):
+        return f"[ $KEYRUN_SHARD_INDEX != {index} ] || {{ {fails('it')}; }}"
+
+    sharded = TASK.replace("inputs", "shards = 2, inputs")
+    commits = [repo.define(sharded, {"src/check.sh": each}).commit() for each in ("", failing_in(0), failing_in(1))]
+    assert repo.json("culprit", "t#2", "--good", commits[0], "--bad", "HEAD")["culprit"] == commits[1]
 
 
 def test_a_break_in_a_dependency_or_a_merged_branch_is_found(repo):

@@ -55,8 +55,10 @@ class Search:
 
     def next_state(self) -> int | None:
         """The one whose result says most. None when the search is sure."""
-        if self.best()[1] >= CONFIDENCE:
-            return None
+        suspects, chance = self.best()
+        if chance >= CONFIDENCE:
+            is_good_untried = self._cleared < 0 and not self._failures[0] and 0 not in self._untestable
+            return 0 if suspects.start == 1 and is_good_untried else None
         if not self._failures[self._last] and self._last not in self._untestable:
             return self._last  # one pass there ends the search
         rows = self._chances()

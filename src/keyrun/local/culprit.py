@@ -1,6 +1,7 @@
 """`keyrun culprit`: the commit that broke a task."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from keyrun.local.session import Session
 from keyrun.model.errors import DefinitionError, MachineError, UsageError
 from keyrun.model.ids import GitId
 from keyrun.model.results import Execution, TaskRun
-from keyrun.model.task import Task
+from keyrun.model.task import Task, unsharded
 from keyrun.plan import graph
 from keyrun.toolchains.resolve import Resolver, UnsolvedResolver
 
@@ -53,10 +54,12 @@ def culprit(session: Session, name: str, good: str, bad: str, *, test: str | Non
     last = Project.at(session, commits[-1])
     if not graph.named(name, last.definitions.tasks):
         raise graph.unknown_target(name, last.definitions.tasks)
-    states = list(_changes(session, commits, name))
+    name = unsharded(name)  # tests move between shards
+    changes = dict(_changes(session, commits, name))
+    states = list(changes)
     if len(states) == 1:
         return Culprit(name, None, None, 1.0, "unchanged", [], len(commits) - 1, 0, 0, [])
-    inquiry = _Inquiry(session, name, states, test, jobs)
+    inquiry = _Inquiry(session, name, changes, test, jobs)
     with signals_cancel(session):
         indices, confidence = inquiry.search()
     suspects = [states[index] for index in indices if 0 < index < len(states)]
@@ -87,7 +90,7 @@ def _commits(session: Session, good: str, bad: str) -> list[GitId]:
     return [first, *(GitId(commit.decode()) for commit in listed)]
 
 
-def _changes(session: Session, commits: list[GitId], name: str) -> Iterator[GitId]:
+def _changes(session: Session, commits: list[GitId], name: str) -> Iterator[tuple[GitId, list[str]]]:
     """The first commit, and those that change the task's fingerprint. An open task's says too little."""
     resolver = UnsolvedResolver(session.store.results, session.solve)
     before: object = object()
@@ -95,8 +98,8 @@ def _changes(session: Session, commits: list[GitId], name: str) -> Iterator[GitI
         project = Project.at(session, commit)
         tasks = _prepared(project, name, resolver)
         fingerprints = project.fingerprints(tasks)
-        if (now := [fingerprints[each] for each in graph.named(name, tasks)]) != before:
-            yield commit
+        if (now := [str(fingerprints[each]) for each in graph.named(name, tasks)]) != before:
+            yield commit, now
         before = now
 
 
@@ -112,12 +115,15 @@ def _prepared(project: Project, name: str, resolver: Resolver) -> dict[str, Task
 
 
 class _Inquiry:
-    def __init__(self, session: Session, name: str, states: list[GitId], test: str | None, jobs: int | None) -> None:
+    def __init__(
+        self, session: Session, name: str, changes: dict[GitId, list[str]], test: str | None, jobs: int | None
+    ) -> None:
         self.steps: list[Step] = []
         self.executions = 0
         self._session = session
         self._name = name
-        self._states = states
+        self._states = list(changes)
+        self._fingerprints = list(changes.values())
         self._jobs = jobs
         self._planned: dict[int, tuple[Project, dict[str, Task]]] = {}
         self._sought_tests = {test} if test else set()
@@ -129,19 +135,44 @@ class _Inquiry:
         flakes = sum(record.recent_flakes for record in own)
         tries = min((record.recent_runs - record.recent_failures for record in own), default=0) + flakes
         self._is_flaky = any(record.flakes for record in own)
-        self._search = Search(len(states) - 1, Record(tries, flakes))
+        self._record = Record(tries, flakes)
+        self._failing_at_good: set[str] = set()
         self._consulted: set[str] = set()
 
     def search(self) -> tuple[range, float]:
-        while len(self.steps) < MAX_STEPS and (state := self._search.next_state()) is not None:
+        best = self._search()
+        if best[0] == range(1) and self._failing_at_good and (newer := self._sought_tests - self._failing_at_good):
+            self._sought_tests, self._is_told = newer, True
+            self._consulted.clear()
+            if (narrower := self._search())[0].start not in (0, len(self._states)):
+                return narrower
+        return best
+
+    def _search(self) -> tuple[range, float]:
+        search, cleared = Search(len(self._states) - 1, self._record), -1
+        while len(self.steps) < MAX_STEPS:
+            if (state := search.next_state()) is None and (state := self._later_pass(cleared)) is None:
+                break
             stored = [] if self._is_flaky else self._stored(state)
             for outcome in stored or [self._run(state)]:
                 self.steps.append(Step(self._states[state], outcome, "stored" if stored else "ran"))
                 if outcome == "untestable":
-                    self._search.skip(state)
-                else:
-                    self._search.observe(state, passed=outcome == "passed")
-        return self._search.best()
+                    search.skip(state)
+                elif outcome == "failed":
+                    search.observe(state, passed=False)
+                else:  # which holds too where a revert brought this state back
+                    cleared = max(n for n, each in enumerate(self._fingerprints) if each == self._fingerprints[state])
+                    search.observe(cleared, passed=True)
+        return search.best()
+
+    def _later_pass(self, cleared: int) -> int | None:
+        """The store may know that the breakage that was found has been mended since, and another came after it."""
+        for state in () if self._is_flaky else range(len(self._states) - 2, cleared, -1):
+            project, tasks = self._plan(state)
+            if tasks and Lookup(project).follow_hits(tasks)[1].keys() == tasks.keys():
+                return state
+            del self._planned[state]
+        return None
 
     def is_absent(self, state: int) -> bool:
         return not self._plan(state)[1]
@@ -198,12 +229,20 @@ class _Inquiry:
     def _outcome(self, state: int, failed: dict[str, Execution]) -> Outcome:
         found = [last_failure(self._session, execution) or Findings(False) for execution in failed.values()]
         failing = {name for each in found for name in each.failing}
-        tasks = {name.partition("#")[0] for name in failed}
+        tasks = set(map(unsharded, failed))
+        self._failing_at_good |= failing if state == 0 else set()
         if state == len(self._states) - 1 and not self._is_told:
+            with suppress(DefinitionError):
+                failing = {name for name in failing if name not in self._plan(state)[0].quarantine} or failing
             self._sought_tests |= failing
             self._sought_tasks |= tasks
             return "failed"
+        if state == len(self._states) - 1 and failing and not self._sought_tests & failing:
+            known = {record.test_id for record in self._session.store.tests.of_tests(self._session.clone, self._name)}
+            if not self._sought_tests & known:
+                message = f'"{self._name}" has no known test "{min(self._sought_tests)}"'
+                raise UsageError("unknown_test", message, f"One that fails at the bad commit is {min(failing)}.")
         if self._sought_tests & failing or (not self._sought_tests and not failing and self._sought_tasks & tasks):
             return "failed"
-        is_own = tasks == {self._name.partition("#")[0]}
+        is_own = tasks == {self._name}
         return "passed" if is_own and all(each.only_tests_failed for each in found) else "untestable"
