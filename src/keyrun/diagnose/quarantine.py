@@ -4,12 +4,17 @@ import re
 from collections.abc import Sequence
 
 from keyrun.diagnose.findings import Findings
-from keyrun.model import contract
 from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.task import Recipe
 
 _RUNNER = re.compile(
-    r"\b(?:pytest|unittest|jest|vitest|mvnw?|gradlew?|(?:go|cargo|npm|pnpm|yarn|bun|make)(?: run)? test)\b"
+    r"\b(?:pytest|unittest|jest|vitest|mvnw?|gradlew?|"
+    r"(?:go|cargo|npm|pnpm|yarn|bun|make|bazel|manage\.py)(?: run)? test)\b(?![.=-]\w)"
+    r"|^\s*(?:(?:ba)?sh |python3? )?[\w./-]*test[\w./-]*\.(?:sh|py)\b"
+)
+_SET_UP = re.compile(
+    r"\s*(?:\w+=\S*\s*$|(?:cd|export|unset|set|source|\.|mkdir|cp|mv|ln|rm|touch|chmod|cat|echo|printf)\s"
+    r"|(?:python3? -m |uv )?(?:pip3?|npm|pnpm|yarn|bun) (?:install|ci)\b)"
 )
 
 
@@ -40,22 +45,29 @@ def why_it_still_blocks(findings: Findings, recipe: Recipe) -> str | None:
     if recipe.outputs:
         return "a task that fails leaves no outputs"
     if _goes_on_after_its_tests(recipe.command):
-        return "the commands after its tests did not run"
+        return "other commands of its script did not run, or may have failed"
     return None
 
 
 def _goes_on_after_its_tests(command: Sequence[str]) -> bool:
-    if tuple(command[:-1]) != contract.SHELL:
+    """Unless its last command is a known runner, any other that does more than set up may be the one that failed."""
+    if not re.fullmatch(r"(?:\S*/)?(?:ba|da)?sh(?: .*)? -\w*c", " ".join(command[:-1])):
         return False
-    script = re.sub(r"(?ms)<<'(\w+)'$.*?^\1$|\\\n|\$\([^()]*\)", "", command[-1])
-    *earlier, _ = re.split(r"\n|&&|;", script.strip().rstrip(";"))
-    return any(_RUNNER.search(each) and not re.search(r"\|\||\binstall\b|^\s*#", each) for each in earlier)
+    if "/tmp/keyrun-shard" in command[-1]:  # a rule's own script, which runs nothing but its tests
+        return False
+    script = re.sub(r"(?ms)<<'(\w+)'$.*?^\1$|\\\n|\$\([^()]*\)|(?:^|\s)#[^\n]*", "", command[-1])
+    script = re.sub(r"""'[^']*'|"(?:[^"\\]|\\.)*\"""", lambda quoted: re.sub(r"[\n&;]", " ", quoted[0]), script)
+    *earlier, last = [each for each in re.split(r"\n|&&|;", script) if each.strip()] or [""]
+    earlier = [each for each in earlier if not _SET_UP.match(each)]
+    return any(map(_RUNNER.search, earlier)) if _RUNNER.search(last) else bool(earlier)
 
 
 def _matches(parts: list[str], test_id: str) -> bool:
     """Brackets and question marks are common in tests' names, so only * is a wildcard."""
     if len(parts) == 1:
-        return test_id == parts[0] or (test_id.startswith(parts[0] + "/") and "#" in parts[0])
+        return test_id == parts[0] or (
+            test_id.startswith(parts[0] + "/") and test_id.startswith("go://") and "#" in parts[0]
+        )
     position = len(parts[0])
     for part in parts[1:-1]:
         if (position := test_id.find(part, position)) < 0:
