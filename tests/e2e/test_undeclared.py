@@ -56,3 +56,14 @@ def test_an_exclusion_is_pointed_out_and_a_diagnosis_is_made_once(repo):
     assert "does not declare" in repo.keyrun("run", status=1).text.split("\ncheck ")[1]
     assert "\ncheck " not in repo.keyrun("run", status=1).text
     assert "narrowed" in failure(repo)["fix"]["hint"]
+
+
+def test_a_failing_test_does_not_hide_what_the_next_one_lacks(repo):
+    script = """
+        echo '--- FAIL: TestA (0.00s)'; echo '    a_test.go:3: got 3'
+        test -e data/a.txt && cat data/a.txt >/dev/null ||
+            { echo '--- FAIL: TestB (0.00s)'; echo '    a_test.go:9: open data/a.txt: no such file'; }
+        printf 'FAIL\\tx\\t0.1s\\n'; false
+    """
+    repo.define('task(name = "t", run = "bash run.sh", inputs = ["run.sh"])', FILES | {"run.sh": script})
+    assert failure(repo)["undeclared_inputs"] == ["data/a.txt"]

@@ -121,6 +121,8 @@ def _joined(groups: list[list[str]]) -> list[str]:
 def _fails_alike(trial: Trial, failure: Findings) -> bool:
     """A trial's reports are not read, so its first error may be worded otherwise."""
     found = trial.findings
+    if found.failing and found.failing.keys() < failure.failing.keys():
+        return False
     return not found.passed and (found.first_error == failure.first_error or found.excerpt == failure.excerpt)
 
 

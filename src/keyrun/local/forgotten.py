@@ -69,7 +69,7 @@ class Finder:
             except (KeyrunError, OSError) as error:
                 self._session.observer.warning(f'"{task.name}" could not be tried with more inputs: {error}')
                 return None
-            if self._tasks_left >= 0:
+            if self._tasks_left >= 0 and time.monotonic() < self._deadline:  # else others used up its share
                 store.remember(memo, canonical_json([paths, patterns]))
         return _with_advice(self._project, task, paths, patterns) if paths else None
 
@@ -78,7 +78,7 @@ class Finder:
         manifest = Manifest.decode(session.store.blobs.read(execution.key))
         outside = {file.path: file for file in project.files_outside(manifest.inputs, task.recipe.outputs)}
         self._tasks_left -= bool(outside)
-        if not outside or self._tasks_left < 0:
+        if not outside or self._tasks_left < 0 or time.monotonic() >= self._deadline:
             return [], []
         named = undeclared.named_in(failure, outside)
         nearest = [outside[path] for path in _nearest_first(list(outside), named, manifest)[:MAX_FILES]]
