@@ -173,6 +173,38 @@ def test_what_fails_alike_at_the_base_is_pre_existing(locked):
     assert len(locked.json("runs", "list")["runs"]) == 5
 
 
+def test_an_old_failure_that_has_grown_is_new(repo):
+    def said(*rows, line=7):
+        errors = "".join(f"    a_test.go:{line}: row {row} is wrong\n" for row in rows)
+        return {"said": f"=== RUN   TestTable\n{errors}--- FAIL: TestTable (0.00s)\nFAIL\tx\t0.1s\n"}
+
+    base = repo.define("task(name = 't', run = 'cat said; false', inputs = ['said'])", said(1, 2)).commit()
+    for files, verdict in (said(1, 2, line=9), "pre_existing"), (said(1), "pre_existing"), (said(1, 3), "code"):
+        assert repo.write(files).run("--base", base, status=1).task("t")["verdict"] == verdict
+
+
+def test_a_quarantined_dependency_does_not_hide_the_base(repo):
+    repo.define(
+        """task(name = "dep", run = ["grep", "-h", ".", "said", "nowhere", "-s"], inputs = ["said"])
+task(name = "t", run = "echo 'ERROR: b is broken'; false", inputs = ["a"], deps = ["dep"])""",
+        {"a": "1", ".keyrun/quarantine": "cargo://#old"},
+    )
+    base = repo.write({"said": "test old ... FAILED\ntest result: FAILED. 0 passed; 1 failed\n"}).commit()
+    assert repo.write({"a": "2"}).run("--base", base, status=1).task("t")["verdict"] == "pre_existing"
+
+
+def test_an_interrupted_diagnosis_is_an_interrupted_run(repo, tmp_path):
+    repo.define("task(name = 't', run = 'cat a; sleep 600')", {"a": ""})
+    with open(tmp_path / "said", "w") as said:
+        process = repo.start("run", stdout=said)
+        try:
+            wait_until(lambda: "does not declare" in (tmp_path / "said").read_text())
+        finally:
+            process.terminate()
+        finish(process, 130)
+    assert only(repo.json("failures"))["verdict"] == "code"
+
+
 def test_an_open_task_is_never_run_at_the_base(repo):
     base = repo.define("task(name = 't', run = 'exit 1', level = 'open', inputs = ['a'])", {"a": "1"}).commit()
     done = repo.write({"a": "2"}).keyrun("run", "t", "--base", base, status=1)

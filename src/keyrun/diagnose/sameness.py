@@ -1,9 +1,17 @@
 """Whether a failure was there before. In doubt it is new."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from keyrun.diagnose.findings import Findings, TestResult
+from keyrun.diagnose.scan import line_text
+from keyrun.diagnose.stable import stable
+from keyrun.diagnose.tools.go import event_text
+
+_DETAIL = re.compile(r"[E>] | +\S+\.go:\d+: |\s*(?:[-+] |(?i:left|right|expected|received|actual)[\w ]*:)")
+"""What a runner says of a failure, as against the source, frames and output that it quotes."""
+_GO_SPEAKER = re.compile(r"=== (?:RUN|CONT|NAME) +(\S+)| *--- FAIL: (\S+)")
 
 
 def together(shards: Sequence[Findings]) -> Findings:
@@ -15,6 +23,32 @@ def tests_failing_alike(now: Findings, before: Findings) -> set[str]:
     """A test that now fails for another reason has been broken further."""
     earlier = before.failing
     return {name for name, test in now.failing.items() if name in earlier and _why(test) == _why(earlier[name])}
+
+
+def details(found: Findings, log: Iterable[bytes]) -> dict[str, Counter[str]]:
+    """By failing test. Its message is one line, behind which another row of a table or another value may have gone."""
+    ahead = sorted(((test.span, name) for name, test in found.failing.items() if test.span), reverse=True)
+    said: dict[str, Counter[str]] = {name: Counter() for name in found.failing}
+    ends: dict[str, int] = {}
+    speaker = ""
+    for number, raw in enumerate(log, 1):
+        while ahead and ahead[-1][0].start <= number:
+            span, name = ahead.pop()
+            ends[name] = span.end
+        if not (ends := ends and {name: end for name, end in ends.items() if end >= number}):
+            if not ahead:
+                break
+            continue
+        line = line_text(raw)
+        line = event[1] if (event := event_text(line)) else line
+        if turn := _GO_SPEAKER.match(line):  # parallel tests take turns
+            speaker = turn[1] or turn[2]
+        elif _DETAIL.match(line):
+            detail = " ".join(re.sub(r"(\.\w+)(?::\d+)+", r"\1", stable(line)).split())
+            for name in ends:
+                if not name.startswith("go://") or name.endswith(f"#{speaker}"):
+                    said[name][detail] += 1
+    return said
 
 
 def is_nothing_new(now: Findings, before: Findings) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from keyrun.local.aside import run_aside
+from keyrun.local.evidence import tries_of
 from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
 from keyrun.model.errors import KeyrunError
@@ -20,7 +21,7 @@ def failures_at(
     found: dict[str, Execution | None] = {}
     unknown = []
     for name in sorted(names - outputs.keys()):
-        if name in keys and (execution := results.latest_verdict(keys[name])):
+        if name in keys and (execution := results.latest_verdict(keys[name])) and tries_of(session, execution):
             found[name] = execution
         elif may_run and all(task.recipe.level != "open" for task in graph.with_dependencies(tasks, [name]).values()):
             session.observer.checking(name, "running it at the merge base")

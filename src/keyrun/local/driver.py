@@ -10,9 +10,10 @@ from keyrun.model.results import TaskRun, reuse
 from keyrun.model.task import Task
 from keyrun.plan.scheduler import Frontier
 from keyrun.store.blobs import BadBlob
-from keyrun.store.trees import check_tree
+from keyrun.store.trees import EMPTY_TREE, check_tree
 
 if TYPE_CHECKING:
+    from keyrun.diagnose.quarantine import Quarantine
     from keyrun.local.misses import Misses
 
 _MAX_PASSES = 4
@@ -122,7 +123,23 @@ class Driver:
         """Adds what the emitter defines to the tasks, and returns it."""
         return {}
 
+    def _quarantine_for(self, name: str) -> "Quarantine | None":
+        return None
+
     def _judged(self, task: TaskRun) -> TaskRun:
-        return task
+        """A task that only quarantined tests fail passes in this run. Its execution stays a failure."""
+        if task.failure_kind not in ("TEST", "BUILD", "LINT") or not (quarantine := self._quarantine_for(task.task)):
+            return task
+        from keyrun.diagnose.quarantine import why_it_still_blocks
+        from keyrun.local.evidence import last_failure
+
+        failure = last_failure(self._session, self._session.store.results.execution(task.execution or ""))
+        if failure is None or not quarantine.covers(failure):
+            return task
+        if why := why_it_still_blocks(failure, self._tasks[task.task].recipe):
+            return task._replace(message=f"{task.message}; its failing tests are quarantined, but {why}")
+        return task._replace(
+            status="PASSED", verdict="flaky", message="only quarantined tests failed", outputs=EMPTY_TREE
+        )
 
     def _save(self, tasks: list[TaskRun]) -> None: ...

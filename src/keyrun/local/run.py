@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from keyrun.db.connection import transaction
 from keyrun.local.driver import Driver
@@ -14,7 +15,9 @@ from keyrun.model.errors import Canceled, KeyrunError
 from keyrun.model.ids import Digest, GitId
 from keyrun.model.results import Status, TaskRun, count
 from keyrun.model.task import Task
-from keyrun.store.trees import EMPTY_TREE
+
+if TYPE_CHECKING:
+    from keyrun.diagnose.quarantine import Quarantine
 
 
 @dataclass(frozen=True)
@@ -52,15 +55,14 @@ def run(
     with signals_cancel(session):
         try:
             tasks = driver.drive()
-            is_canceled = session.interrupted.is_set()
-            if not is_canceled:
+            if not session.interrupted.is_set():
                 tasks = driver.blamed(tasks, may_run=diagnose)
         except KeyrunError:
             store.history.end(session.checkout, driver.record, "FAILED", {})
             raise
         status: Status = "PASSED"
         if any(task.status != "PASSED" for task in tasks):
-            status = "CANCELED" if is_canceled else "FAILED"
+            status = "CANCELED" if session.interrupted.is_set() else "FAILED"
         counts = count(tasks)
         with transaction(store.db):
             store.history.end(session.checkout, driver.record, status, counts)
@@ -106,21 +108,8 @@ class _Recorded(Driver):
     def _grow(self, emitter: Task, outputs: Digest) -> dict[str, Task]:
         return self._selected.grow(emitter, outputs)
 
-    def _judged(self, task: TaskRun) -> TaskRun:
-        """A task that only quarantined tests fail passes in this run. Its execution stays a failure."""
-        if self._quarantine is None or task.failure_kind not in ("TEST", "BUILD", "LINT"):
-            return task
-        from keyrun.diagnose.quarantine import why_it_still_blocks
-        from keyrun.local.evidence import last_failure
-
-        failure = last_failure(self._session, self._session.store.results.execution(task.execution or ""))
-        if failure is None or not self._quarantine.covers(failure):
-            return task
-        if why := why_it_still_blocks(failure, self._tasks[task.task].recipe):
-            return task._replace(message=f"{task.message}; its failing tests are quarantined, but {why}")
-        return task._replace(
-            status="PASSED", verdict="flaky", message="only quarantined tests failed", outputs=EMPTY_TREE
-        )
+    def _quarantine_for(self, name: str) -> "Quarantine | None":
+        return self._quarantine
 
     def _announce(self, task: TaskRun, log_tail: bytes) -> None:
         super()._announce(task, log_tail if task.status == "FAILED" else b"")
