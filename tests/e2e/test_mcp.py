@@ -1,4 +1,6 @@
 import json
+import signal
+import subprocess
 
 import anyio
 from mcp import Client, StdioServerParameters
@@ -80,7 +82,41 @@ def test_a_long_run_is_followed_and_ends_with_the_server(repo):
         with anyio.fail_after(120):
             while status["running"] != [{"task": "t", "failing_tests": ["early"]}]:
                 status = await call("ci_status", run=status["run"], wait_s=0.1)
-        assert status["status"] == "RUNNING"
+        assert status["status"] == (await call("ci_failures"))["status"] == "RUNNING"
 
     drive(repo, steps)
     assert repo.json("runs", "show")["status"] == "CANCELED"
+
+
+def test_a_wrong_call_is_a_short_error_and_runs_nothing(repo):
+    repo.define('task(name = "t", run = "true")')
+
+    async def steps(call, _):
+        for wrong in ({"target": ["t"]}, {"limit": 0}, {"rev": "a\0"}):
+            assert (await call("ci_run", True, **wrong))["error"]["code"] == "usage"
+        assert (await call("ci_run", True, rev="x" * MAX_ANSWER))["error"]["code"] == "unknown_revision"
+        assert (await call("ci_status", True))["error"]["code"] == "no_runs"
+
+    drive(repo, steps)
+
+
+def test_an_error_that_ends_a_run_in_the_background_is_told(repo):
+    repo.define("""task(name = "e", run = "sleep 1; echo 'task(' >e.star", outputs = ["e.star"], emits = "e.star")""")
+
+    async def steps(call, _):
+        run = (await call("ci_run", wait_s=0))["run"]
+        error = await call("ci_status", True, wait_s=120)
+        assert error == await call("ci_failures", True, run=run) == repo.json("run", status=2)
+
+    drive(repo, steps)
+
+
+def test_an_older_client_is_served_until_an_interrupt(repo):
+    hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "old", "version": "1"}}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*repo.command, "mcp"], cwd=repo.path, env=repo.env, text=True, **pipes) as server:
+        request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
+        print(json.dumps(request), file=server.stdin, flush=True)
+        assert json.loads(server.stdout.readline())["result"]["protocolVersion"] == "2024-11-05"
+        server.send_signal(signal.SIGINT)
+        assert server.wait(30) == 0

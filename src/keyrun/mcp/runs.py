@@ -25,6 +25,11 @@ class BackgroundRun(Observer):
         self.thread = threading.Thread(target=self._perform, args=(folder, operation), daemon=True)
         self.thread.start()
 
+    @property
+    def error(self) -> BaseException | None:
+        """What ended it after it had begun."""
+        return self.result.exception() if self.id and self.result.done() else None
+
     def stop(self) -> None:
         self._is_stopped = True
         if self._session:
