@@ -182,6 +182,11 @@ def test_an_old_failure_that_has_grown_is_new(repo):
     for files, verdict in (said(1, 2, line=9), "pre_existing"), (said(1), "pre_existing"), (said(1, 3), "code"):
         assert repo.write(files).run("--base", base, status=1).task("t")["verdict"] == verdict
 
+    base = repo.write({"said": "ERROR: the snapshots differ\n< a\n"}).commit()
+    for more, verdict in ("", "pre_existing"), ("< b\n", "code"):
+        repo.write({"said": f"starting\nERROR: the snapshots differ\n< a\n{more}"})
+        assert repo.run("--base", base, status=1).task("t")["verdict"] == verdict
+
 
 def test_a_quarantined_dependency_does_not_hide_the_base(repo):
     repo.define(

@@ -4,13 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from keyrun.diagnose.findings import Findings, TestResult
+from keyrun.diagnose.findings import Findings, Span, TestResult
+from keyrun.diagnose.flakes import WHOLE_TASK
 from keyrun.diagnose.scan import line_text
 from keyrun.diagnose.stable import stable
 from keyrun.diagnose.tools.go import event_text
 
-_DETAIL = re.compile(r"[E>] | +\S+\.go:\d+: |\s*(?:[-+] |(?i:left|right|expected|received|actual)[\w ]*:)")
+_DETAIL = re.compile(r"[E<>] | +\S+\.go:\d+: |\s*(?:[-+] |(?i:left|right|expected|received|actual)[\w ]*:)")
 """What a runner says of a failure, as against the source, frames and output that it quotes."""
+_REACH = 1000
+"""Where no test failed, lines this near the excerpt count, such as a diff beside a headline."""
 _GO_SPEAKER = re.compile(r"=== (?:RUN|CONT|NAME) +(\S+)| *--- FAIL: (\S+)")
 
 
@@ -28,7 +31,9 @@ def tests_failing_alike(now: Findings, before: Findings) -> set[str]:
 def details(found: Findings, log: Iterable[bytes]) -> dict[str, Counter[str]]:
     """By failing test. Its message is one line, behind which another row of a table or another value may have gone."""
     ahead = sorted(((test.span, name) for name, test in found.failing.items() if test.span), reverse=True)
-    said: dict[str, Counter[str]] = {name: Counter() for name in found.failing}
+    if not found.failing and (shown := found.excerpt):
+        ahead = [(Span(shown.first - _REACH, shown.first, shown.last + _REACH), WHOLE_TASK)]
+    said: dict[str, Counter[str]] = {name: Counter() for _, name in ahead}
     ends: dict[str, int] = {}
     speaker = ""
     for number, raw in enumerate(log, 1):

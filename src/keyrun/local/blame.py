@@ -6,6 +6,7 @@ from contextlib import closing
 
 from keyrun.diagnose import sameness, undeclared
 from keyrun.diagnose.findings import Findings
+from keyrun.diagnose.flakes import WHOLE_TASK
 from keyrun.local.baseline import failures_at
 from keyrun.local.evidence import details_of, is_same_ending, last_failure
 from keyrun.local.forgotten import Finder
@@ -38,15 +39,18 @@ def blame(
             if execution and earlier and task.task in names:
                 before = sameness.together([last_failure(session, each) or Findings(False) for each in earlier])
                 alike = sameness.tests_failing_alike(failure, before)
-                if alike and execution not in earlier:
+                grown: set[str] = set()
+                if (alike or not failure.failing) and execution not in earlier:
                     old = {name: said for each in earlier for name, said in details_of(session, each).items()}
                     now = details_of(session, execution)
-                    alike -= {name for name, said in now.items() if said - old.get(name, Counter())}
+                    grown = {name for name, said in now.items() if said - old.get(name, Counter())}
+                alike -= grown
                 blamed = blamed._replace(pre_existing=sorted(alike))
                 rest = failure._replace(
                     tests=tuple(t for t in failure.tests if t.test_id in alike or t.test_id not in blamed.quarantined)
                 )
-                is_alike = rest.failing.keys() <= alike and any(is_same_ending(execution, each) for each in earlier)
+                has_grown = not grown.isdisjoint(rest.failing or [WHOLE_TASK])
+                is_alike = not has_grown and any(is_same_ending(execution, each) for each in earlier)
                 if execution in earlier or (is_alike and sameness.is_nothing_new(rest, before)):
                     task = task._replace(verdict="pre_existing")
             if (
