@@ -141,6 +141,7 @@ def test_vitest_files_run_once(locked):
         locked.write({"case0.test.js": "", "case1.test.js": ""})
         statuses = locked.run("test:.", status=1).each("status")
         assert [statuses[f"test:.#{number}"] for number in (1, 2, 3)] == ["FAILED", "FAILED", "PASSED"]
+        assert "No test suite" in locked.json("failures")["failures"][0]["first_error"]["message"]
         for name in NAMES[:2]:
             (locked.path / f"{name}.test.js").unlink()
         assert locked.run("test:.", status=1).each("status")["test:.#1"] == "FAILED"

@@ -41,15 +41,23 @@ chmod +x /tmp/keyrun-shard
 
 # It starts a command that ends in --shard. --passWithNoTests would also pass a project or a file with no test, so it is
 # only for a shard that got no file. The first gets one if there is any, and vitest wants no more shards than files.
+# Its refusal would pass for the first error, so output is held back until tests are seen to run.
 JS_SHARD = r'''
 cat >/tmp/keyrun-shard <<'END'
 set -o pipefail
-own=$((KEYRUN_SHARD_INDEX + 1)) log=/tmp/keyrun-shard.log
-"$@" "$own/$KEYRUN_SHARD_COUNT" 2>&1 | tee $log && exit
-status=$?
-files=$(sed -nE '/Error.*--shard.* Resolved [1-9][0-9]* test files/{s/.*Resolved ([0-9]+).*/\1/p;q}' $log)
+own=$((KEYRUN_SHARD_INDEX + 1))
+"$@" "$own/$KEYRUN_SHARD_COUNT" 2>&1 | awk '
+  /No test(s| files) found, exiting with code 1/ { print 0 >"/tmp/keyrun-files" }
+  !shown && /Error.*--shard.* Resolved [1-9][0-9]* test files/ {
+    sub(/.*Resolved /, ""); print $1 >"/tmp/keyrun-files"; refused = 1
+  }
+  refused { next }
+  { held = held $0 "\n" }
+  shown || NR > 30 || /PASS|FAIL|stdout|stderr|✓|❯/ { printf "%s", held; held = ""; shown = 1; fflush() }
+  END { if (!refused) printf "%s", held }' && exit
+status=$? files=$(tail -1 /tmp/keyrun-files 2>/dev/null)
 if [ "$own" -le "${files:-0}" ]; then exec "$@" "$own/$files"; fi
-if [ "$own" != 1 ] && { [ "$files" ] || grep -qE 'No test(s| files) found, exiting with code 1' $log; }; then
+if [ "$own" != 1 ] && [ "$files" ]; then
   exec "$@" "$own/$KEYRUN_SHARD_COUNT" --passWithNoTests
 fi
 exit $status
