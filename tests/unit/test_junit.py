@@ -80,6 +80,7 @@ BAD = '<failure message="got 3">at x</failure>'
     [
         suite(case("a", "<system-out>\x1b[31mred\x00\x08</system-out>"), case("b", BAD), case("c")),
         suite(case("a", "<system-out>&#27;[31m &#x0; &#xD800;</system-out>"), case("b", BAD), case("c")),
+        pytest.param(suite(case("a", f"&#{'9' * 5000};"), case("b", BAD), case("c")), id="endless number"),
         suite(case("a", "<system-out>a && b &nbsp; 1 < 2</system-out>"), case("b", BAD), case("c")),
         suite(case("a", "<system-out>got <nil> for <b</system-out>"), case("b", BAD), case("c")),
         suite(case("a", "<system-out><![CDATA[ a ]]> b ]]></system-out>"), case("b", BAD), case("c")),

@@ -1,12 +1,15 @@
 """Each log is written here, in the form that its tool prints."""
 
 import json
+import textwrap
+import time
 import tracemalloc
 
 import pytest
 
 from keyrun.diagnose import sameness
 from keyrun.diagnose.conclude import conclude
+from keyrun.diagnose.findings import decode, encode
 from keyrun.diagnose.scan import Scanner
 from keyrun.diagnose.sources import Sources
 from keyrun.diagnose.stable import count_tokens, stable
@@ -43,6 +46,7 @@ GO = """
     FAIL
     FAIL\texample.com/m/api\t0.02s
 """
+GO_CRASH = "--- FAIL: TestList (0.00s)\n    a_test.go:41: got 3\npanic: {}\nFAIL\texample.com/m/api\t0.02s\n"
 GO_JSON = "\n".join(
     json.dumps({"Action": "output", "Package": "example.com/m/api", "Output": f"{line[4:]}\n"})
     for line in GO.split("\n")[1:]
@@ -115,7 +119,8 @@ GRADLE = "ATest > rows() FAILED\n    java.lang.AssertionError at ATest.java:21\n
 )
 def test_a_runners_failure_gives_its_test_and_place(log, first, test):
     found = findings(log, PATHS)
-    assert (found.first_error, list(found.failing), found.signs) == (first, [test], ())
+    assert (found.first_error, list(found.failing)) == (first, [test])
+    assert len(found.signs) == (log is GRADLE)  # for stopping early
     assert first[2] in found.excerpt.text
     assert found.only_tests_failed == (log is not GRADLE)
     assert findings(log, PATHS, newline="\r\n") == found
@@ -152,9 +157,11 @@ def test_a_runners_failure_gives_its_test_and_place(log, first, test):
             "0 errors so far\nrun.sh: line 3: frob: command not found\n" + "copied\n" * 500,
             ("run.sh", 3, "frob: command not found"),
         ),
+        ("error: reset, retrying\nnpm warn old: errors\nfatal: no rows", (None, None, "fatal: no rows")),
+        ("would reformat t/test_a.py\n" + "copied\n" * 500, (None, None, "would reformat t/test_a.py")),
         ("one\ntwo\n", (None, None, "two")),
     ],
-    ids=["go", "rustc", "tsc", "eslint", "gcc", "javac", "maven", "python", "shell", "nothing"],
+    ids=["go", "rustc", "tsc", "eslint", "gcc", "javac", "maven", "python", "shell", "retried", "black", "nothing"],
 )
 def test_the_first_error_is_placed_in_the_repository(log, first):
     assert findings(log, PATHS).first_error == first
@@ -170,6 +177,21 @@ def test_the_first_error_is_placed_in_the_repository(log, first):
         GO + "    FAIL\texample.com/m/b [build failed]\n",
         CARGO.replace("    error: 1 target failed:\n", ""),
         JEST.replace("    Test Suites", "    FAIL src/b.test.ts\n      ● Test suite failed to run\n    Test Suites"),
+        JEST.replace("1 failed, 1 total", "1 failed, 1 skipped, 1 of 3 total"),
+        JEST.replace("    Test Suites", '    Jest: "global" coverage threshold for lines not met\n    Test Suites'),
+        JEST + "    src/a.ts:3:1: E501 Line too long\n",
+        VITEST.replace("2 passed (3)", "2 passed (9)"),
+        VITEST + "    ERROR: Coverage for lines (50%) does not meet global threshold (90%)\n",
+        GO.replace("    FAIL\n", "    no database\n"),
+        GO.replace("    FAIL\n", "    panic: boom\n") + CARGO,
+        CARGO.replace("    error: 1 target", "    error: test failed, to rerun pass `--test it`\n    error: 2 targets"),
+        PYTEST.replace(
+            "    t/test_a.py .F", "    INTERNALERROR> Traceback (most recent call last):\n    t/test_a.py .F"
+        ),
+        PYTEST.replace("    ============ short", "    FAIL Required test coverage of 90% not reached\n    === short"),
+        PYTEST + "    ===== test session starts =====\n    t/test_b.py .\n",
+        MAVEN + "    [ERROR] The forked VM terminated without properly saying goodbye.\n",
+        MAVEN + "    [ERROR] Failed to execute goal org.x:checkstyle-plugin:3:check on project b\n",
     ],
 )
 def test_a_runner_that_did_not_get_through_is_noticed(log):
@@ -188,6 +210,10 @@ def test_a_runner_that_did_not_get_through_is_noticed(log):
         (GO, GO.replace("got 3", "got 2"), False),
         (GO, GO + "    lint: ERROR: bad name\n", False),
         (GO, "api/a.go:3:2: undefined: rows", False),
+        (GO_CRASH.format("boom"), GO_CRASH.format("boom"), True),
+        (GO_CRASH.format("boom"), GO_CRASH.format("test timed out"), False),
+        (PYTEST, PYTEST.replace("1 failed, 1 passed", "2 failed"), False),
+        (GRADLE, GRADLE + "FAILURE: Build completed with 2 failures.\nExecution failed for task ':lint'.\n", False),
     ],
 )
 def test_a_failure_is_old_only_if_nothing_in_it_is_new(before, now, is_old):
@@ -199,6 +225,7 @@ def test_a_failure_is_old_only_if_nothing_in_it_is_new(before, now, is_old):
     [
         ("2026-01-02T03:04:05.678Z at 0x7f3a5c001230 took 12ms", "<time> at <address> took <duration>"),
         ("Fri Dec 25 19:16:51 UTC 2026 /tmp/tmp.AbC123/x", "<time> /tmp/<name>/x"),
+        ("worker 'gw3' got <object obje...7fe05eba55a0>", "worker 'gw<n>' got <object obje...<address>>"),
         ("goroutine 18: dial 127.0.0.1:41873 (1m2.5s)", "goroutine <n>: dial 127.0.0.1:<port> (<duration>)"),
         ("a.go:10:12: want 30s and 0xff, got 1.5", "a.go:10:12: want 30s and 0xff, got 1.5"),
     ],
@@ -229,3 +256,97 @@ def test_memory_does_not_grow_with_the_log(block):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert found.first_error.message == "fatal: no rows" and peak < 2 << 20
+
+
+PRINTED = "    src/a.c:1:1: error: only printed\n"
+INNER_SESSION = """\
+    =============== test session starts ===============
+    ___________________ test_inner ___________________
+    ============ short test summary info ============
+    FAILED inner.py::test_inner - assert 0
+    =============== 1 failed in 0.01s ================
+"""
+NO_CAPTURE = """
+         Running unittests src/lib.rs (target/debug/deps/app-0123456789abcdef)
+    running 2 tests
+    test should_panic ...
+    thread 'should_panic' panicked at src/lib.rs:2:9:
+    as it should
+    ok
+    test a::rows ... connecting
+    thread 'a::rows' panicked at src/lib.rs:7:9:
+    assertion failed: rows() == 4
+    FAILED
+
+    failures:
+""" + CARGO.rpartition("    failures:\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("plain", "log"),
+    [
+        (PYTEST, PYTEST.replace(PRINTED, "    === done ===\n    FAILED b.py::test_b\n    2 passed in 0.1s\n")),
+        (PYTEST, PYTEST.replace(PRINTED, INNER_SESSION)),
+        (PYTEST, PYTEST.replace("FAILED t/", "SKIPPED t/").replace(" .F ", "::TestA::test_x[a - 1] FAILED ")),
+        (GO, GO.replace("    --- FAIL: TestList/", "no newline--- FAIL: TestList/")),
+        (GO, GO + "    --- FAIL: TestQuoted (0.00s)\n    PASS\n    ok  \texample.com/m/b\t0.1s\n"),
+        (CARGO, NO_CAPTURE),
+        (CARGO, CARGO.replace("    failures:\n\n", "    successes:\n    ---- fine stdout ----\n    failures:\n\n")),
+    ],
+    ids=["printed", "inner session", "-v -rs", "no newline", "quoted", "--nocapture", "--show-output"],
+)
+def test_what_tests_print_neither_hides_nor_adds_a_failure(plain, log):
+    found, expected = findings(log, PATHS), findings(plain, PATHS)
+    assert (found.first_error, list(found.failing)) == (expected.first_error, list(expected.failing))
+    assert found.only_tests_failed
+
+
+def test_a_failed_subtest_fails_its_pytest_test():
+    log = PYTEST.replace("test_x[a - 1] _", "test_x (i=0) _").replace("FAILED ", "SUBFAILED(i=0) ")
+    [test] = findings(log.replace("[a - 1]", ""), PATHS).failing.values()
+    assert (test.test_id, test.problem.line) == ("pytest://t/test_a.py#TestA::test_x", 9)
+
+
+def test_go_failures_are_kept_when_the_package_never_ends():
+    found = findings(GO_JSON.rsplit("\n", 3)[0], PATHS)
+    assert (list(found.failing), found.only_tests_failed) == (["go://api#TestList/rows"], False)
+
+
+@pytest.mark.parametrize(
+    ("begins", "prefix"), [("{} test$ vitest", "{} test: "), ("{}:test: cache miss, x", "{}:test: ")]
+)
+def test_the_mixed_lines_of_a_workspaces_scripts_are_read_apart(begins, prefix):
+    lines = [begins.format("web"), begins.format("api")]
+    for pair in zip(*(textwrap.dedent(log).split("\n") for log in (VITEST, JEST)), strict=False):
+        lines += [prefix.format(name) + line for name, line in zip(("web", "api"), pair, strict=True)]
+    found = findings("\n".join(lines), PATHS)
+    assert {name: test.problem.line for name, test in found.failing.items()} == {
+        "jest://src/a.test.ts#list > has rows": 12,
+        "vitest://src/a.test.ts#list > has rows": 12,
+    }
+    assert not found.only_tests_failed
+
+
+def test_a_failure_in_the_log_is_not_taken_for_another_in_the_report():
+    report = '<testsuite><testcase classname="c" name="{}"><failure/></testcase></testsuite>'
+    assert len(findings(JEST, PATHS, report=report.format("list has rows").encode()).failing) == 1
+    assert len(findings(JEST, PATHS, report=report.format("uploads").encode()).failing) == 2
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"Action":"output","Package":"\\ud800","Output":"panic: \\ud800"}',
+        '{"Action":' + "[" * 3000,
+        f"--- PASS: TestA ({'9' * 400}.0s)",
+    ],
+    ids=["surrogate", "deep", "endless"],
+)
+def test_no_line_keeps_findings_from_being_stored(line):
+    assert not decode(encode([findings(line)]))[0].passed
+
+
+def test_long_lines_cost_no_more_than_their_length():
+    began = time.process_time()
+    findings(("a." * 2000 + "!: error\n") * 50)
+    assert time.process_time() - began < 3

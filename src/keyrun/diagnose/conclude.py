@@ -9,7 +9,7 @@ from keyrun.diagnose.excerpt import Log, excerpt
 from keyrun.diagnose.findings import Findings, Problem, Span, TestResult
 from keyrun.diagnose.identity import scope_name, test_id
 from keyrun.diagnose.scan import Scanner
-from keyrun.diagnose.sightings import Certainty, Error, Sightings
+from keyrun.diagnose.sightings import MAX_ERRORS, Certainty, Error, Sightings
 from keyrun.diagnose.sources import Sources
 from keyrun.model.ids import canonical_json, digest_of
 
@@ -54,8 +54,11 @@ def conclude(scanner: Scanner, log: Log, reports: Mapping[str, "Report"], source
         signs.append(_sign(scanner.last_line - scanner.first_line, shown.text))
     has_all = seen.failures_counted is not None and 0 < seen.failures_counted <= len(failing)
     has_all |= seen.failures_counted is None and bool(reported) and not notes
-    stray = [error for error in seen.errors[Certainty.REPORTED] if error.test is None]
-    only_tests_failed = bool(failing) and has_all and not (stray or seen.stopped_early or _has_set_up_failure(failing))
+    got_through = has_all and not seen.stopped_early
+    signs += _further_signs(seen) + ([_sign("not through")] if failing and not got_through else [])
+    # While tests run, what only reads like an error is more likely their own logging.
+    stray = _others(seen, Certainty.REPORTED) or any(0 < seen.counted_at < error.at for error in others)
+    only_tests_failed = bool(failing) and got_through and not (stray or _has_set_up_failure(failing))
     return Findings(
         False, tuple(sorted(tests)), first, shown, tuple(sorted(signs)), only_tests_failed, seen.is_cut, tuple(notes)
     )
@@ -112,13 +115,20 @@ def _combined(reported: list[TestResult], logged: list[TestResult], *, is_whole:
     tests = {test.test_id: test for test in reported}
     failed = [test for test in logged if test.status == "failed"]
     is_short = not is_whole or len(failed) > sum(test.status == "failed" for test in reported)
+    names = "\n".join([_letters(test.test_id) for test in reported if test.status == "failed"][:MAX_ERRORS])
     for test in failed:
         known = tests.get(test.test_id)
         if known and known.status == "failed":
             tests[test.test_id] = known._replace(problem=test.problem or known.problem, span=test.span)
-        elif is_short and not (known and known.status == "flaky"):
+        elif not (known and known.status == "flaky") and (
+            is_short or _letters(re.split(r"#|::| > ", test.test_id)[-1]) not in names
+        ):
             tests[test.test_id] = test
     return list(tests.values())
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).lower()
 
 
 def _has_set_up_failure(failing: Sequence[TestResult]) -> bool:
@@ -129,6 +139,18 @@ def _others(seen: Sightings, least: Certainty) -> list[Error]:
     return [
         error for certainty in Certainty if certainty <= least for error in seen.errors[certainty] if error.test is None
     ]
+
+
+def _further_signs(seen: Sightings) -> list[str]:
+    """For what a test's one message does not tell: its further failures, as in a subtest or a teardown."""
+    signs, known = [], set()
+    for error in seen.errors[Certainty.REPORTED]:
+        if error.scope and error.test is not None:
+            test = error.scope.name, error.test
+            if test in known:
+                signs.append(_sign(*test, stable.message(error.message)))
+            known.add(test)
+    return signs
 
 
 def _sign(*parts: object) -> str:

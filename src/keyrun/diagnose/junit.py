@@ -19,9 +19,10 @@ MAX_SIZE = 64 * MIB
 _SUITES = ("testsuite", "testsuites")
 _FAILED = ("failure", "error")
 _RETRIED = ("flakyFailure", "flakyError", "rerunFailure", "rerunError", "rerun")
-_PLACE = re.compile(r'File "([^"]+)", line (\d+)|([\w./@+-]+\.[A-Za-z]\w*):(\d+)')
+_PLACE = re.compile(r'File "([^"]+)", line (\d+)|(?<![\w./@+-])([\w./@+-]+\.[A-Za-z]\w*):(\d+)')
 _MAX_TEXT = 20_000
 _MAX_NAME = 500
+_MAX_DEPTH = 20
 
 
 class Report(NamedTuple):
@@ -59,9 +60,9 @@ class _Target:
             self.failures_claimed += any(_number(attributes.get(name)) for name in ("failures", "errors"))
         elif tag == "testcase":
             self.close()
-            self._case = _Case(dict(attributes), list(self._suites))
+            self._case = _Case(dict(attributes), self._suites[-_MAX_DEPTH:])
         elif tag in _FAILED + _RETRIED:
-            self._case = self._case or _Case({"classname": "".join(self._suites[-1:])}, list(self._suites))
+            self._case = self._case or _Case({"classname": "".join(self._suites[-1:])}, self._suites[-_MAX_DEPTH:])
             self._is_in_failure = not self._case.outcomes & {*_FAILED, *(_RETRIED if tag in _RETRIED else ())}
             if self._is_in_failure:
                 self._case.message, self._case.text = attributes.get("message", ""), ""
@@ -78,7 +79,8 @@ class _Target:
         self._is_in_failure &= tag not in _FAILED + _RETRIED
         if tag in ("testcase", *_SUITES):
             self.close()
-            self._suites = self._suites if tag == "testcase" else self._suites[:-1]
+        if tag in _SUITES:
+            del self._suites[-1:]
 
     def close(self) -> None:
         if self._case:

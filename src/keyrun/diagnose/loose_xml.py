@@ -20,14 +20,19 @@ def read_loosely(text: str, tags: Iterable[str], target: Target) -> None:
     pieces = re.compile(rf"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|<(/?)({'|'.join(tags)})(?=[\s/>])({attributes})>?", re.DOTALL)
     position = 0
     for piece in pieces.finditer(text):
-        target.data(html.unescape(text[position : piece.start()]))
+        target.data(_unescaped(text[position : piece.start()]))
         position = piece.end()
         literal, closes, tag, rest = piece.groups()
         if tag is None:
             target.data(literal)
             continue
         if not closes:
-            target.start(tag, {name: html.unescape(one or other) for name, one, other in _ATTRIBUTE.findall(rest)})
+            target.start(tag, {name: _unescaped(one or other) for name, one, other in _ATTRIBUTE.findall(rest)})
         if closes or rest.endswith("/"):
             target.end(tag)
-    target.data(html.unescape(text[position:]))
+    target.data(_unescaped(text[position:]))
+
+
+def _unescaped(text: str) -> str:
+    """Python refuses to read a number of thousands of digits."""
+    return html.unescape(re.sub(r"&(?=#\d{20})", "&amp;", text))

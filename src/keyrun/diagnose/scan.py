@@ -1,5 +1,6 @@
 """Following a log as it is written, in flat memory and in time that grows no faster than the log."""
 
+import re
 from collections import deque
 from collections.abc import Callable
 
@@ -22,6 +23,10 @@ SUSPECT_LINES_FOR = 16 * MIB
 _END_KEPT = 256 * KIB
 _PIECE = 8 * KIB
 _ALARMS = (b"error", b"fail", b"fatal", b"panic", b"exception", b"traceback", b"not found", b"no such", b"undefined")
+_PREFIX_BEGINS = re.compile(r"(\S+ \S+)\$ \S|(\S+:\S+): cache (?:miss|bypass|hit), ")
+"""How pnpm -r and turbo begin a script, whose lines they then prefix and mix with others'."""
+_PREFIX = re.compile(r"(\S+?(?: \S+?)??):(?: |$)")
+_MAX_PREFIXES = 500
 
 
 def line_text(raw: bytes) -> str:
@@ -30,15 +35,31 @@ def line_text(raw: bytes) -> str:
     return text if text.isprintable() else printable(text.rpartition("\r")[2]).rstrip()
 
 
+class _Stream:
+    """The lines of one writer."""
+
+    def __init__(self, seen: Sightings) -> None:
+        kinds = (Pytest, Go, Cargo, Jest, Vitest, Checkers, Jvm, Tracebacks, Compilers)
+        self.readers: list[Reader] = [kind(seen) for kind in kinds]
+        self._any_tool = AnyTool(seen)
+
+    def read(self, number: int, line: str) -> None:
+        for position, reader in enumerate(self.readers):
+            if reader.read(number, line):
+                if position:  # the tool that spoke last has the first claim to what follows
+                    self.readers.insert(0, self.readers.pop(position))
+                return
+        self._any_tool.read(number, line)
+
+
 class Scanner:
     def __init__(self, first_line: int = 1, announce: Callable[[str], None] = lambda _: None) -> None:
         """`announce` is given each failing test as soon as the log names it."""
         self.seen = Sightings(announce)
         self.first_line = first_line
         self.last_line = first_line - 1
-        kinds = (Pytest, Go, Cargo, Jest, Vitest, Checkers, Jvm, Tracebacks, Compilers)
-        self._readers: list[Reader] = [kind(self.seen) for kind in kinds]
-        self._any_tool = AnyTool(self.seen)
+        self._plain = _Stream(self.seen)
+        self._prefixed: dict[str, _Stream] = {}
         self._partial = b""
         self._bytes_read = 0
         self._unread: deque[tuple[int, bytes]] = deque()
@@ -61,6 +82,9 @@ class Scanner:
             self.feed(b"\n")
         while self._unread:
             self._read(*self._unread.popleft())
+        for stream in (self._plain, *self._prefixed.values()):
+            for reader in stream.readers:
+                reader.finish()
         return self.seen
 
     def _take(self, piece: bytes) -> None:
@@ -86,14 +110,17 @@ class Scanner:
             self.seen.is_cut = True
 
     def _read(self, first: int, piece: bytes) -> None:
-        readers = self._readers
         for number, raw in enumerate(piece.split(b"\n")[:-1], first):
             self._bytes_read += max(40, min(len(raw), MAX_LINE))  # an empty line costs time too
             line = line_text(raw)
-            for position, reader in enumerate(readers):
-                if reader.read(number, line):
-                    if position:  # the tool that spoke last has the first claim to what follows
-                        readers.insert(0, readers.pop(position))
-                    break
-            else:
-                self._any_tool.read(number, line)
+            if self._prefixed and (prefix := _PREFIX.match(line)) and prefix[1] in self._prefixed:
+                self.seen.stopped_early = True  # both leave out the other packages once one has failed
+                self._prefixed[prefix[1]].read(number, line[prefix.end() :])
+                continue
+            if ("$ " in line or ": cache " in line) and (begins := _PREFIX_BEGINS.match(line)):
+                self._begin_stream(begins[1] or begins[2])
+            self._plain.read(number, line)
+
+    def _begin_stream(self, prefix: str) -> None:
+        if len(self._prefixed) < _MAX_PREFIXES:
+            self._prefixed[prefix] = _Stream(self.seen)

@@ -70,6 +70,8 @@ class Sightings:
         self.tests: list[Test] = []
         self.failures_counted: int | None = None
         """By the runners' own summaries."""
+        self.counted_at = 0
+        """The line of the last of them."""
         self.stopped_early = False
         self.is_cut = False
         self._announce = announce
@@ -91,6 +93,11 @@ class Sightings:
         error.scope, error.test = scope, name[:_MAX_NAME]
         return error
 
+    def adopt(self, error: Error, scope: Scope, name: str) -> None:
+        """For what a test said before it was known to have failed."""
+        kept = self.failure(error.at, error.message or f"{name} failed", scope, name)
+        kept.start, kept.end, kept.places = error.start, error.end, error.places
+
     def test(self, scope: Scope, name: str, status: TestStatus, duration_s: float | None = None) -> None:
         if len(self.tests) < MAX_TESTS or (status == "failed" and len(self.tests) < MAX_TESTS + MAX_ERRORS):
             self.tests.append(Test(scope, name[:_MAX_NAME], status, duration_s))
@@ -104,7 +111,8 @@ class Sightings:
             self._announced.add(test)
             self._announce(test[:_MAX_NAME])
 
-    def count_failures(self, count: int) -> None:
+    def count_failures(self, number: int, count: int) -> None:
+        self.counted_at = number
         self.failures_counted = (self.failures_counted or 0) + count
 
 
@@ -119,3 +127,6 @@ class Reader:
     def read(self, number: int, line: str) -> bool:
         """Returns whether the line is this tool's, so that no other reader need look at it."""
         raise NotImplementedError
+
+    def finish(self) -> None:
+        """The log has ended."""

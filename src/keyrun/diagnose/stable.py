@@ -27,9 +27,10 @@ _VARYING = [
         (rf"(?<![\w.])(?:\d+h)?(?:\d+m)?\d+\.\d+ ?{_UNIT}|(?<= )\d+ ?ms$", "<duration>"),
         (r"(\bduration_ms:? )[\d.]+", r"\1<duration>"),
         (r"\b0x[0-9a-fA-F]{9,16}\b|(?<=\bat )0x[0-9a-fA-F]+\b|(?<=[\w;]@)[0-9a-f]{6,8}\b", "<address>"),
+        (r"(?<=\.\.\.)x?[0-9a-f]{5,16}(?=>)", "<address>"),  # as pytest shortens one
         (r"\b(localhost|127\.0\.0\.1|0\.0\.0\.0)(:|', )[3-6]\d{4}\b", r"\1\2<port>"),
         (r"(?i)\b(goroutine |pid[ =:]+|node:(?=\d)|seed[ =:]+|popen-gw|pytest-(?=\d))\d+", r"\1<n>"),
-        (r"(thread '.{0,200}?' \()\d+|(==)\d+(?===)|(\[gw)\d+", r"\1\2\3<n>"),
+        (r"(thread '.{0,200}?' \()\d+|(==)\d+(?===)|([\[']gw)\d+", r"\1\2\3<n>"),
         (r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<uuid>"),
         (r"(?<![\w.])/tmp/(?!home\b|pytest-of-)[\w.+@-]+", "/tmp/<name>"),
         (r"\btmp(?=[a-z]*[\d_])[a-z0-9_]{8}\b|\btmp\.\w{10}\b|\.tmp\w{6}\b", "<name>"),

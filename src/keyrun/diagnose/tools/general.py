@@ -5,7 +5,7 @@ import re
 from keyrun.diagnose.sightings import Certainty, Reader
 from keyrun.diagnose.tools.jvm import frame_place
 
-_PLACED = re.compile(r"\s*(?:\w[\w ]*: )?([^\s:]*[./][^\s:]*|Makefile|makefile):(?: line )?(\d+)(?::\d+)?:? +(\S.*)")
+_PLACED = re.compile(r"\s*+(?:\w[\w ]*: )?([^\s:./]*+[./][^\s:]*+|[Mm]akefile):(?: line )?(\d+)(?::\d+)?:? +(\S.*)")
 _COMPILER = re.compile(r"(?:fatal )?error\b|\*\*\* (?!\[)")
 _HARMLESS = re.compile(r"(?i)(?:\w*warning|note|info|hint|remark|debug|required (?:from|by)|in \S+$|skip)")
 _LINKER = re.compile(
@@ -16,7 +16,7 @@ _LEAD_IN = re.compile(
 )
 _QUOTED = re.compile(r" +\d* \| ")
 _FOLLOWING_PLACE = re.compile(r'\s*(?:-->|at|File) (?:.*? \()?"?([^\s:()"]+\.\w+)(?::|", line )(\d+)')
-_ANY_PLACE = re.compile(r"([\w./-]+\.[A-Za-z]\w{0,6}|Makefile)(?::|, line |: line | line |\()(\d+)")
+_ANY_PLACE = re.compile(r"((?<![\w./-])[\w./-]+\.[A-Za-z]\w{0,6}|Makefile)(?::|, line |: line | line |\()(\d+)")
 _SUSPECT = re.compile(
     r"err|fail|fatal|panic|exception|not ok|not found|no such|denied|fault|abort|cannot|can't|could not|unable|"
     r"assert|expect|mismatch|differ|invalid|missing|wrong|broken|✗|✖|✘|^\s+\d+\) "
@@ -24,7 +24,7 @@ _SUSPECT = re.compile(
 _FINE = re.compile(
     r"(?i)^\W*(?:ok|pass(?:ed)?|✓|✔|compiling|checking|downloading|\w*warn(?:ing)?|info|debug|note)\b|^\s*[✓✔]|"
     r"\b(?:0|no|without) (?:errors?|fail\w*)\b(?!.*\b[1-9]\d* (?:err|fail))|\b(?:ok|passed)\W*$|\bwarning:|"
-    r"^keyrun: (?!refused)|"
+    r"^keyrun: (?!refused)|^npm warn\b|\bretrying\b|"
     r"\[(?:info|debug|warn(?:ing)?)\]"
 )
 _WORDED = re.compile(
@@ -34,6 +34,8 @@ _WORDED = re.compile(
     r"command not found|No such file or directory|Permission denied|Segmentation fault|"
     r"Assertion .* failed|unbound variable"
 )
+_STYLE = re.compile(r"\[warn\] Code style issues|[Ww]ould reformat|Diff in \S|\s+\^-*\^? SC\d+")
+"""Prettier, black, ruff, rustfmt and shellcheck fail without a word of alarm."""
 _AFTERMATH = re.compile(
     r"^(?:g?make(?:\[\d+\])?: \*\*\* \[|npm (?:error|ERR!)|\W*ELIFECYCLE|collect2: |ninja: build stopped|"
     r"FAILED: \S+\.o\b|"
@@ -96,6 +98,8 @@ class AnyTool(Reader):
 
 
 def _certainty(line: str) -> Certainty | None:
+    if _STYLE.match(line):
+        return Certainty.VAGUE
     is_suspect = _SUSPECT.search(line.lower()) is not None
     if not (is_suspect or ":" in line) or _FINE.search(line) or _AFTERMATH.match(line):
         return None

@@ -5,8 +5,10 @@ import re
 
 from keyrun.diagnose.findings import TestStatus
 from keyrun.diagnose.sightings import Error, Reader, Scope, Sightings
+from keyrun.model.text import printable
 
-_RESULT = re.compile(r"(\s*)--- (PASS|FAIL|SKIP): (\S+) \((\d+\.\d+)s\)")
+_RESULT = re.compile(r"(?:\s*|\S.*)--- (PASS|FAIL|SKIP): (\S+) \((\d{1,9}\.\d+)s\)")
+"""It follows on the same line whatever a test printed without a newline."""
 _RUNNING = re.compile(r"=== (?:RUN|CONT|NAME|PAUSE) +(\S*)")
 _PACKAGE = re.compile(r"(ok  |FAIL|\?   )\t(\S+)(.*)")
 _SAID = re.compile(r"\s+([^\s:]+\.go):(\d+): ?(.*)")
@@ -22,9 +24,10 @@ def event_text(line: str) -> tuple[str, str] | None:
         return None
     try:
         event = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
-    return (str(event.get("Package", "")), str(event.get("Output", "")).rstrip("\n")) if "Action" in event else None
+    package, output = (str(event.get(name, "")).encode(errors="replace").decode() for name in ("Package", "Output"))
+    return (package, printable(output).rstrip("\n")) if "Action" in event else None
 
 
 class Go(Reader):
@@ -39,13 +42,17 @@ class Go(Reader):
         name, text = event or ("", line)
         if name not in self._packages:
             if len(self._packages) >= _MAX_OPEN:
-                del self._packages[next(iter(self._packages))]
+                self._packages.pop(next(iter(self._packages))).finish()
             self._packages[name] = _Package(self.seen, name)
         if event and not text:
             return True
         is_ours = self._packages[name].read(number, text)
         self.error = self._packages[name].error
         return is_ours or event is not None
+
+    def finish(self) -> None:
+        for package in self._packages.values():
+            package.finish()
 
 
 class _Package(Reader):
@@ -60,12 +67,12 @@ class _Package(Reader):
         """With -v, a test speaks before it is known to have failed."""
         self._current = ""
         self._failed: dict[str, Error] = {}
-        self._is_panic = False
+        self._is_panic = self._got_through = False
         self.error = None
 
     def read(self, number: int, line: str) -> bool:
-        if result := _RESULT.match(line):
-            self._read_result(number, line, result[3], _STATUSES[result[2]], float(result[4]))
+        if "--- " in line and (result := _RESULT.match(line)):
+            self._read_result(number, line, result[2], _STATUSES[result[1]], float(result[3]))
         elif running := _RUNNING.match(line):
             self._current, self.error = running[1], None
             if len(self._running) < _MAX_OPEN:
@@ -77,15 +84,23 @@ class _Package(Reader):
         elif (found := _COMPILER.match(line)) and not self._current and not self._failed:
             self.error = None
             self.seen.error(number, found[3]).add_place(found[1], found[2])
+        elif line == "FAIL":
+            self._current, self._got_through, self.error = "", True, None
         elif error := self.error or self._running.get(self._current):
             self._read_detail(number, line, error)
         else:
-            return line in ("FAIL", "PASS")
+            return line == "PASS"
         return True
+
+    def finish(self) -> None:
+        """A test binary that is run by itself, or killed, names no package."""
+        if self._keep_failures():
+            self.seen.stopped_early = True
+        self._begin()
 
     def _read_result(self, number: int, line: str, name: str, status: TestStatus, took: float) -> None:
         said = self._running.pop(name, None)
-        self.error = None
+        self.error, self._got_through = None, False
         if status != "failed":
             self.seen.test(self._scope, name, status, took)
             return
@@ -103,10 +118,14 @@ class _Package(Reader):
 
     def _read_panic(self, number: int, line: str) -> None:
         self.seen.stopped_early = self._is_panic = True
+        if "[recovered" not in line:  # it is not from the test that was just reported
+            self.error = None
         if self.error is None and self._current in self._running:
             self._read_result(number, line, self._current, "failed", 0)
         self.error = self.error or self.seen.error(number, line)
-        if not self.error.places:
+        if self.error.places:
+            self.seen.error(number, line)
+        else:
             self.error.state(number, line)
 
     def _read_detail(self, number: int, line: str, error: Error) -> None:
@@ -126,18 +145,21 @@ class _Package(Reader):
 
     def _end_package(self, number: int, line: str, result: str, name: str, rest: str) -> None:
         self._scope.name = name
-        # A test that fails only because one of its subtests does is no failure of its own.
-        parents = {name.rsplit("/", depth)[0] for name in self._failed for depth in range(1, name.count("/") + 1)}
-        own = {name: error for name, error in self._failed.items() if error.places or name not in parents}
-        for test, error in own.items():
-            kept = self.seen.failure(error.at, error.message or f"{test} failed", self._scope, test)
-            kept.start, kept.end, kept.places = error.start, error.end, error.places
-        self.seen.count_failures(len(own))
-        if result == "FAIL" and not own:
+        failures = self._keep_failures() if result == "FAIL" else 0
+        self.seen.count_failures(number, failures)
+        if result == "FAIL" and not (failures and self._got_through):  # as after os.Exit or log.Fatal
             self.seen.stopped_early = True
             if not self._is_panic and "[" not in rest:
                 self.seen.error(number, line).start = max(1, number - 20)
         self._begin()
+
+    def _keep_failures(self) -> int:
+        # A test that fails only because one of its subtests does is no failure of its own.
+        parents = {name.rsplit("/", depth)[0] for name in self._failed for depth in range(1, name.count("/") + 1)[:20]}
+        own = {name: error for name, error in self._failed.items() if error.places or name not in parents}
+        for test, error in own.items():
+            self.seen.adopt(error, self._scope, test)
+        return len(own)
 
 
 def _sounds_wrong(message: str) -> bool:

@@ -15,13 +15,18 @@ _VITEST_TOTALS = re.compile(r" +Tests  (?:(\d+) failed)?")
 _TSC = re.compile(r"(?:(?:\S+ \w+: )?(\S.*?)(?:\((\d+),\d+\):|:(\d+):\d+ -) )?error (TS\d+: .*)")
 _ESLINT = re.compile(r" +(\d+):\d+ +(error|warning) +(.+)")
 _STATUSES: dict[str, TestStatus] = {"✓": "passed", "×": "failed", "↓": "skipped"}
-_JEST_NOT_TESTS = ("Console", "Validation Warning", "Deprecation Warning", "Cannot log after tests")
+_JEST_NOT_TESTS = ("Validation Warning", "Deprecation Warning", "Cannot log after tests")
 
 
 class _Runner(Reader):
     def __init__(self, seen: Sightings) -> None:
         super().__init__(seen)
         self._awaits_message = False
+
+    def _check_sum(self, totals: str) -> None:
+        """With --bail, the parts do not add up."""
+        *parts, total = map(int, re.findall(r"\d+", totals) or ["0"])
+        self.seen.stopped_early |= sum(parts) < total
 
     def _read_detail(self, number: int, line: str) -> bool:
         if self.error is None:
@@ -54,16 +59,19 @@ class Jest(_Runner):
             self._is_repeating, self.error = True, None
         elif line.startswith("Test Suites: "):
             self.error = None
-            self.seen.stopped_early |= re.search(r"\d+ of \d+ total", line) is not None and "skipped" not in line
+            self._check_sum(re.sub(r"\d+ of ", "", line))
+        elif line.startswith("Jest: ") and "threshold" in line:
+            self.seen.error(number, line)
+            self.error = None
         elif totals := _JEST_TOTALS.match(line):
-            self.seen.count_failures(int(totals[1] or 0))
+            self.seen.count_failures(number, int(totals[1] or 0))
             self._scope, self._is_repeating = None, False
         elif line.startswith("  ● ") and not self._is_repeating:
             title, self.error = line[4:], None
             if title == "Test suite failed to run":
                 self.error = self.seen.error(number, f"{self._scope.name}: {title}")
                 self.error.scope = self._scope
-            elif not title.startswith(_JEST_NOT_TESTS):
+            elif title != "Console" and not title.startswith(_JEST_NOT_TESTS):
                 self.error = self.seen.failure(number, title, self._scope, title.replace(" › ", " > "))
             self._awaits_message = True
         elif line[:1].strip():
@@ -93,10 +101,10 @@ class Vitest(_Runner):
             )
         elif line.startswith(" Test Files "):
             self.error = None
-            *parts, total = map(int, re.findall(r"\d+", line) or ["0"])
-            self.seen.stopped_early |= sum(parts) < total
+            self._check_sum(line)
         elif totals := _VITEST_TOTALS.match(line):
-            self.seen.count_failures(int(totals[1] or 0))
+            self.seen.count_failures(number, int(totals[1] or 0))
+            self._check_sum(line)
         elif self.error is None and (result := _VITEST_RESULT.match(line)):
             if result[3] and result[1] in _STATUSES:
                 took = int(result[4][:9]) / 1000 if result[4] else None

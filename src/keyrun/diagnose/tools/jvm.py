@@ -2,12 +2,16 @@
 
 import re
 
-from keyrun.diagnose.sightings import Reader, Scope, Sightings
+from keyrun.diagnose.sightings import Certainty, Reader, Scope, Sightings
 
 _MAVEN_COMPILER = re.compile(r"\[ERROR\] (\S+\.\w+):(?:\[| \()(\d+), ?\d+[\])] (.+)")
 _KOTLIN = re.compile(r"e: (\S+\.kts?):(\d+):\d+ (.+)")
 _SUREFIRE = re.compile(r"(?:\[ERROR\] )?(\S.*?)(?: --)? +Time elapsed: [\d.,]+ s(?:ec)? +<<< (?:FAILURE|ERROR)!$")
 _SUREFIRE_TOTALS = re.compile(r"(?:\[\w+\] )?Tests run: \d+, Failures: (\d+), Errors: (\d+)(.*)")
+_MAVEN_OTHER = re.compile(
+    r"\[ERROR\] (?:Failed to execute goal (?!\S*:maven-(?:surefire|failsafe|compiler)-)|"
+    r".*(?:The forked VM terminated|There was (?:a timeout|an error) in the fork))"
+)
 _GRADLE_RESULT = re.compile(r"([\w.$]+) > (.+) (PASSED|FAILED|SKIPPED)$")
 _GRADLE_TOTALS = re.compile(r"\d+ tests? completed, (\d+) failed")
 _FRAME = re.compile(r"\s+at (?:\S+/)?([\w.$]+)\.[^.(]+\(([\w$]+\.\w+):(\d+)\)")
@@ -28,12 +32,16 @@ class Jvm(Reader):
     def read(self, number: int, line: str) -> bool:
         if totals := _SUREFIRE_TOTALS.match(line):
             if "Time elapsed" not in totals[3]:
-                self.seen.count_failures(int(totals[1]) + int(totals[2]))
+                self.seen.count_failures(number, int(totals[1]) + int(totals[2]))
         elif line.startswith(("[INFO] Results:", "[INFO] BUILD FAILURE", "FAILURE: Build ")) and self._has_errors():
             self._is_repeating, self.error = True, None
         elif line.startswith("[INFO] ") and line.endswith(" SKIPPED"):  # a module after the one that failed
             self.seen.stopped_early = True
-        elif self._is_repeating and line.startswith(("[ERROR]", "> ", "Execution failed for", "BUILD FAILED")):
+        elif self._is_repeating and _MAVEN_OTHER.match(line):
+            self.seen.error(number, line)
+        elif self._is_repeating and line.startswith("Execution failed for"):
+            self.seen.error(number, line, Certainty.WORDED)
+        elif self._is_repeating and line.startswith(("[ERROR]", "> ", "BUILD FAILED")):
             pass
         elif found := _MAVEN_COMPILER.match(line) or _KOTLIN.match(line):
             error = self.seen.error(number, found[3])
@@ -48,7 +56,7 @@ class Jvm(Reader):
             else:
                 self.seen.test(Scope("junit", found[1]), name, "passed" if found[3] == "PASSED" else "skipped")
         elif found := _GRADLE_TOTALS.match(line):
-            self.seen.count_failures(int(found[1]))
+            self.seen.count_failures(number, int(found[1]))
             self.seen.stopped_early = True  # unless it had --continue, which it does not say
         else:
             self._is_repeating &= not line.startswith("[INFO] Building ")
