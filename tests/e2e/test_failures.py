@@ -90,6 +90,7 @@ def test_failing_tests_are_named_while_the_task_runs(repo, tmp_path):
         finally:
             process.terminate()
         finish(process, 130)
+    assert "is canceled, so not every task" in repo.keyrun("failures").stderr
 
 
 def test_the_host_names_a_timeout_whatever_the_log_says(repo):

@@ -29,6 +29,7 @@ def test_any_command_is_told_its_shard(repo):
     assert repo.run(status=1).each("status") == {"t#1": "PASSED", "t#2": "FAILED", "t#3": "PASSED", "after": "SKIPPED"}
     assert [repo.log(f"t#{number}").split()[0] for number in (1, 2, 3)] == ["0/3", "1/3", "2/3"]
     assert repo.json("failures")["failures"][0]["repro"]["command"] == "keyrun repro t#2"
+    assert repo.error("logs", "t")["hint"] == 'Name one, such as "t#2".'
     assert repo.run("t", status=1).ran == repo.run("pr", status=1).ran == {"t#2"}
 
 

@@ -20,6 +20,9 @@ def apply_overrides(tasks: dict[str, Declared], overrides: Iterable[tuple[Locati
         names = matching(pattern, tasks)
         if not names:
             hint = did_you_mean(pattern, tasks, "`keyrun plan '*'` lists the tasks. Is discover() called?")
+            hint = (
+                "Overrides apply before a task is divided, so leave out the shard's number." if "#" in pattern else hint
+            )
             raise DefinitionError("unknown_task", f'override(): no task matches "{pattern}"', hint, at)
         for name in names:
             if changes or any(extras.values()):

@@ -7,6 +7,7 @@ from keyrun.local.session import Session
 from keyrun.model.errors import UsageError, did_you_mean
 from keyrun.model.ids import GitId
 from keyrun.model.results import Execution, Status, TaskRun, count
+from keyrun.model.task import unsharded
 from keyrun.store.history import RunRecord
 
 
@@ -50,9 +51,16 @@ def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecor
     """With no ID, the latest run that had the task."""
     history = session.store.history
     name = name.encode(errors="backslashreplace").decode()
-    run = (None if run_id else history.latest_run_of(session.checkout, name)) or find_run(session, run_id)
+    with_it = (history.latest_run_of(session.checkout, each) for each in (name, f"{name}#1") if not run_id)
+    run = next(filter(None, with_it), None) or find_run(session, run_id)
     tasks = history.tasks(run)
     if name not in tasks:
+        if shards := sorted(each for each in tasks if unsharded(each) == name):
+            failed = (each for each in shards if tasks[each].status == "FAILED")
+            hint = f'Name one, such as "{next(failed, shards[0])}".'
+            raise UsageError("unknown_task", f'task "{name}" ran in shards', hint)
+        if run.status == "RUNNING":
+            raise UsageError("unknown_task", f'no task "{name}" has ended in run {run.id}', "It is still running.")
         hint = did_you_mean(name, tasks, f"Run it first, or see that run's tasks with `keyrun runs show {run.id}`.")
         raise UsageError("unknown_task", f'run {run.id} has no task "{name}"', hint)
     return run, tasks[name]
