@@ -1,7 +1,9 @@
 import pytest
 
-from keyrun.diagnose.quarantine import Quarantine, _goes_on_after_its_tests
+from keyrun.diagnose.findings import Findings
+from keyrun.diagnose.quarantine import Quarantine, _goes_on_after_its_tests, why_it_still_blocks
 from keyrun.model.contract import SHELL
+from keyrun.model.task import Recipe
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,15 @@ from keyrun.model.contract import SHELL
 )
 def test_tests_must_be_the_last_command(script, blocks):
     assert _goes_on_after_its_tests([*SHELL, script]) == _goes_on_after_its_tests(["sh", "-ec", script]) == blocks
+
+
+@pytest.mark.parametrize(
+    ("command", "blocks"),
+    [("go test -failfast", True), ("python -m unittest -f", True), ("mvn -B verify", True), ("mvn -B test", False)],
+)
+def test_a_runner_that_is_told_to_stop_says_nothing_of_the_rest(command, blocks):
+    recipe = Recipe(tuple(command.split()), (), "", "sealed", 1, 1, 1, 0, (), (), (), False)
+    assert bool(why_it_still_blocks(Findings(False, only_tests_failed=True), recipe)) == blocks
 
 
 def test_only_go_has_subtests():

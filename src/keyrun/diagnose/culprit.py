@@ -13,7 +13,7 @@ CONFIDENCE = 0.99
 _NO_CULPRIT = 0.4
 _BROKEN_AT_GOOD = 0.005
 _RATES = (0.002, 0.03, 0.08, 0.14, 0.2, 0.35, 0.5, 0.7)
-_RATES_BEFORE = (0.8, 0.06, 0.05, 0.04, 0.035, 0.01, 0.004, 0.001)
+_RATES_BEFORE = (0.6, 0.15, 0.1, 0.07, 0.06, 0.015, 0.004, 0.001)
 """How likely each flake rate is for a task with no history."""
 
 

@@ -12,6 +12,7 @@ _RUNNER = re.compile(
     r"(?:go|cargo|npm|pnpm|yarn|bun|make|bazel|manage\.py)(?: run)? test)\b(?![.=-]\w)"
     r"|^\s*(?:(?:ba)?sh |python3? )?[\w./-]*test[\w./-]*\.(?:sh|py)\b"
 )
+_STOPS_SILENTLY = re.compile(r"[-.]failfast\b|\bunittest\b.* -v?fv?\b|\bmvnw?\b.* (?:package|verify|install|deploy)\b")
 _SET_UP = re.compile(
     r"\s*(?:\w+=\S*\s*$|(?:cd|export|unset|set|source|\.|mkdir|cp|mv|ln|rm|touch|chmod|cat|echo|printf)\s"
     r"|(?:python3? -m |uv )?(?:pip3?|npm|pnpm|yarn|bun) (?:install|ci)\b)"
@@ -42,6 +43,8 @@ def why_it_still_blocks(findings: Findings, recipe: Recipe) -> str | None:
     """For a task whose failing tests are all quarantined."""
     if not findings.only_tests_failed or findings.is_cut:
         return "its runner stopped early, or something else failed too"
+    if _STOPS_SILENTLY.search(" ".join([*recipe.command, *(value for _, value in recipe.env)])):
+        return "its command leaves out the rest after a failure"
     if recipe.outputs:
         return "a task that fails leaves no outputs"
     if _goes_on_after_its_tests(recipe.command):

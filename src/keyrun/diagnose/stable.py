@@ -55,6 +55,6 @@ def clipped(text: str, length: int) -> str:
 
 
 def count_tokens(text: str) -> int:
-    """Errs upwards, as models cut text in different ways."""
+    """Errs upwards for today's models, which cut text in different ways."""
     pieces = _PIECES.findall(text)
     return max(len(pieces) + len(text.encode()) - len(text), -(-len(text) // 4))
