@@ -1,5 +1,6 @@
 """What the readers of tools' output note down as a log goes by, in bounded memory."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -116,7 +117,7 @@ class Sightings:
         self.failures_counted = (self.failures_counted or 0) + count
 
 
-class Reader:
+class Reader(ABC):
     """Follows one tool's output."""
 
     def __init__(self, seen: Sightings) -> None:
@@ -124,9 +125,10 @@ class Reader:
         self.error: Error | None = None
         """The one whose lines are going by."""
 
+    @abstractmethod
     def read(self, number: int, line: str) -> bool:
         """Returns whether the line is this tool's, so that no other reader need look at it."""
-        raise NotImplementedError
 
     def finish(self) -> None:
         """The log has ended."""
+        self.error = None

@@ -11,7 +11,8 @@ from keyrun.local.baseline import failures_at
 from keyrun.local.evidence import details_of, is_same_ending, last_failure
 from keyrun.local.forgotten import Finder
 from keyrun.local.selection import Selected
-from keyrun.model.results import Blame, TaskRun
+from keyrun.local.session import Session
+from keyrun.model.results import Blame, Execution, TaskRun
 from keyrun.model.task import unsharded
 
 
@@ -37,22 +38,9 @@ def blame(
             blamed = Blame(quarantined=[name for name in failure.failing if name in project.quarantine])
             earlier = [each for name, each in at_base.items() if unsharded(name) == unsharded(task.task)]
             if execution and earlier and task.task in names:
-                before = sameness.together([last_failure(session, each) or Findings(False) for each in earlier])
-                alike = sameness.tests_failing_alike(failure, before)
-                grown: set[str] = set()
-                if (alike or not failure.failing) and execution not in earlier:
-                    old = {name: said for each in earlier for name, said in details_of(session, each).items()}
-                    now = details_of(session, execution)
-                    grown = {name for name, said in now.items() if said - old.get(name, Counter())}
-                alike -= grown
+                is_old, alike = _against_base(session, execution, failure, earlier, blamed.quarantined)
                 blamed = blamed._replace(pre_existing=sorted(alike))
-                rest = failure._replace(
-                    tests=tuple(t for t in failure.tests if t.test_id in alike or t.test_id not in blamed.quarantined)
-                )
-                has_grown = not grown.isdisjoint(rest.failing or [WHOLE_TASK])
-                is_alike = not has_grown and any(is_same_ending(execution, each) for each in earlier)
-                if execution in earlier or (is_alike and sameness.is_nothing_new(rest, before)):
-                    task = task._replace(verdict="pre_existing")
+                task = task._replace(verdict="pre_existing") if is_old else task
             if (
                 may_run
                 and execution
@@ -64,3 +52,22 @@ def blame(
                 task = task._replace(failure_kind="UNDECLARED_INPUT", message=message)
                 blamed = blamed._replace(undeclared_inputs=lack.paths, line_to_add=lack.line_to_add, hint=lack.hint)
             yield task, blamed
+
+
+def _against_base(
+    session: Session, execution: Execution, failure: Findings, earlier: list[Execution], quarantined: Sequence[str]
+) -> tuple[bool, set[str]]:
+    """Returns whether all of the failure is old, and which of its tests are."""
+    if execution in earlier:
+        return True, set(failure.failing)
+    before = sameness.together([last_failure(session, each) or Findings(False) for each in earlier])
+    alike, grown = sameness.tests_failing_alike(failure, before), set()
+    if alike or not failure.failing:
+        old = {name: said for each in earlier for name, said in details_of(session, each).items()}
+        grown = {name for name, said in details_of(session, execution).items() if said - old.get(name, Counter())}
+    alike -= grown
+    rest = failure._replace(tests=tuple(t for t in failure.tests if t.test_id in alike or t.test_id not in quarantined))
+    ends_alike = any(is_same_ending(execution, each) for each in earlier)
+    return ends_alike and grown.isdisjoint(rest.failing or [WHOLE_TASK]) and sameness.is_nothing_new(
+        rest, before
+    ), alike
