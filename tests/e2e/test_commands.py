@@ -91,7 +91,7 @@ def test_repro_opens_a_shell_on_a_terminal_of_its_own(repo):
     repo.define("task(name='t', run='cat in; false', inputs=['in'])", {"in": "from the run"}).run(status=1)
     screen = Screen(repo, "repro", "t")
     screen.expect("repro:/workspace$ ")
-    screen.type("echo $((6 * 7)); sleep 999\r")
+    screen.type("sh -c 'echo $((6 * 7)); exec sleep 999'\r")  # once it has spoken, it gets the interrupt
     screen.expect("42\r\n")
     screen.type("\x03")
     screen.expect("^C")

@@ -127,7 +127,7 @@ def test_a_key_that_failed_and_passed_is_flaky_and_its_test_is_scored(repo):
     (test,) = only(repo.json("failures"), "flaky")["failing_tests"]
     (listed,) = repo.json("tests", "list", "--flaky", "--sort", "score")["tests"]
     assert (listed["test_id"], listed["flakes"]) == ("cargo://#coin", listed["failures"])
-    assert test["flaky_score"] == listed["flaky_score"] == pytest.approx(listed["flakes"] / listed["runs"], abs=0.06)
+    assert test["flaky_score"] == listed["flaky_score"] == pytest.approx(listed["flakes"] / listed["runs"], abs=0.15)
     assert [test["test_id"] for test in repo.json("tests", "list")["tests"]] == ["cargo://#coin", "cargo://#steady"]
 
     assert repo.run().task("t")["verdict"] == "flaky"

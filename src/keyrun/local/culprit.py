@@ -149,30 +149,33 @@ class _Inquiry:
         return best
 
     def _search(self) -> tuple[range, float]:
-        search, cleared = Search(len(self._states) - 1, self._record), -1
-        while len(self.steps) < MAX_STEPS:
-            if (state := search.next_state()) is None and (state := self._later_pass(cleared)) is None:
+        last = len(self._states) - 1
+        search = Search(last, self._record)
+        if "passed" not in self._observe(search, last, may_run=True):
+            # All that the store knows comes first, back to its latest pass.
+            for state in () if self._is_flaky else reversed(range(last)):
+                if "passed" in self._observe(search, state, may_run=False):
+                    break
+                del self._planned[state]
+        for _ in range(MAX_STEPS):
+            if (wanted := search.next_state()) is None:
                 break
-            stored = [] if self._is_flaky else self._stored(state)
-            for outcome in stored or [self._run(state)]:
-                self.steps.append(Step(self._states[state], outcome, "stored" if stored else "ran"))
-                if outcome == "untestable":
-                    search.skip(state)
-                elif outcome == "failed":
-                    search.observe(state, passed=False)
-                else:  # which holds too where a revert brought this state back
-                    cleared = max(n for n, each in enumerate(self._fingerprints) if each == self._fingerprints[state])
-                    search.observe(cleared, passed=True)
+            self._observe(search, wanted, may_run=True)
         return search.best()
 
-    def _later_pass(self, cleared: int) -> int | None:
-        """The store may know that the breakage that was found has been mended since, and another came after it."""
-        for state in () if self._is_flaky else range(len(self._states) - 2, cleared, -1):
-            project, tasks = self._plan(state)
-            if tasks and Lookup(project).follow_hits(tasks)[1].keys() == tasks.keys():
-                return state
-            del self._planned[state]
-        return None
+    def _observe(self, search: Search, state: int, *, may_run: bool) -> list[Outcome]:
+        stored = [] if self._is_flaky else self._stored(state)
+        outcomes = stored or ([self._run(state)] if may_run else [])
+        for outcome in outcomes:
+            self.steps.append(Step(self._states[state], outcome, "stored" if stored else "ran"))
+            if outcome == "untestable":
+                search.skip(state)
+            elif outcome == "failed":
+                search.observe(state, passed=False)
+            else:  # which holds too where a revert brought this state back
+                alike = (n for n, each in enumerate(self._fingerprints) if each == self._fingerprints[state])
+                search.observe(max(alike), passed=True)
+        return outcomes
 
     def is_absent(self, state: int) -> bool:
         return not self._plan(state)[1]
