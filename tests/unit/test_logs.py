@@ -146,6 +146,15 @@ def test_a_runners_failure_gives_its_test_and_place(log, first, test):
             "cc -Werror a.c\nsrc/a.c:1:1: warning: odd\nsrc/a.c:3:2: error: no rows\nmake: *** [a] Error 1",
             ("src/a.c", 3, "error: no rows"),
         ),
+        (
+            "/usr/include/x.h:8:2: error: no rows\nROWS(n);\n^\n"
+            "src/a.c:3:2: note: in instantiation of function 'f<A>' requested here\n1 error generated.",
+            ("src/a.c", 3, "error: no rows"),
+        ),
+        (
+            "/usr/include/x.h:8:2: error: no rows\nsrc/a.c:3:2: note: in expansion of macro 'ROWS'",
+            ("src/a.c", 3, "error: no rows"),
+        ),
         (f"/workspace/{JAVA}:3: error: cannot find symbol\n1 error", (JAVA, 3, "error: cannot find symbol")),
         (f"[ERROR] COMPILATION ERROR :\n[ERROR] /workspace/{JAVA}:[3,2] ';' expected", (JAVA, 3, "';' expected")),
         (
@@ -161,7 +170,10 @@ def test_a_runners_failure_gives_its_test_and_place(log, first, test):
         ("would reformat t/test_a.py\n" + "copied\n" * 500, (None, None, "would reformat t/test_a.py")),
         ("one\ntwo\n", (None, None, "two")),
     ],
-    ids=["go", "rustc", "tsc", "eslint", "gcc", "javac", "maven", "python", "shell", "retried", "black", "nothing"],
+    ids=[
+        *("go", "rustc", "tsc", "eslint", "gcc", "clang", "macro", "javac", "maven"),
+        *("python", "shell", "retried", "black", "nothing"),
+    ],
 )
 def test_the_first_error_is_placed_in_the_repository(log, first):
     assert findings(log, PATHS).first_error == first

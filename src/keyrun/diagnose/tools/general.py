@@ -2,7 +2,7 @@
 
 import re
 
-from keyrun.diagnose.sightings import Certainty, Reader
+from keyrun.diagnose.sightings import Certainty, Error, Reader
 from keyrun.diagnose.tools.jvm import frame_place
 
 _PLACED = re.compile(r"\s*+(?:\w[\w ]*: )?([^\s:./]*+[./][^\s:]*+|[Mm]akefile):(?: line )?(\d+)(?::\d+)?:? +(\S.*)")
@@ -15,6 +15,8 @@ _LEAD_IN = re.compile(
     r"In file included from|\s+from \S+:\d+[,:]$|\S+: In (?:\w+ )*(?:function|constructor|instantiation)"
 )
 _QUOTED = re.compile(r" +\d* \| ")
+_CARET = re.compile(r"[ ~]*+\^[ ~]*+$")
+_USED_AT = re.compile(r"note: in (?:instantiation|expansion) of ")
 _FOLLOWING_PLACE = re.compile(r'\s*(?:-->|at|File) (?:.*? \()?"?([^\s:()"]+\.\w+)(?::|", line )(\d+)')
 _ANY_PLACE = re.compile(r"((?<![\w./-])[\w./-]+\.[A-Za-z]\w{0,6}|Makefile)(?::|, line |: line | line |\()(\d+)")
 _SUSPECT = re.compile(
@@ -52,9 +54,12 @@ class Compilers(Reader):
     _lead_in: int | None = None
     _required_at: re.Match[str] | None = None
     """Where the code uses the library's template that the error is in."""
+    _interrupted: Error | None = None
+    """javac and older clangs quote a source line bare: only the caret under it shows that the error goes on."""
 
     def read(self, number: int, line: str) -> bool:
         lead_in, self._lead_in = self._lead_in, None
+        interrupted, self._interrupted = self._interrupted, None
         placed = _PLACED.match(line) if ":" in line else None
         if (placed and _COMPILER.match(placed[3])) or _LINKER.search(line):
             self.error = self.seen.error(number, placed[3] if placed else line)
@@ -68,8 +73,12 @@ class Compilers(Reader):
             self._lead_in, self.error = lead_in or number, None
         elif self.error and (line.startswith((" ", "\t")) or (placed and placed[3].startswith("note"))):
             self.error.end = number
+            if placed and _USED_AT.match(placed[3]):
+                self.error.add_place(placed[1], placed[2])
+        elif (quoted := interrupted or self.error) and _CARET.match(line):
+            self.error, quoted.end = quoted, number
         else:
-            self.error = None
+            self._interrupted, self.error = self.error, None
             return _QUOTED.match(line) is not None
         return True
 
