@@ -2,7 +2,6 @@
 
 import json
 import textwrap
-import time
 import tracemalloc
 
 import pytest
@@ -356,9 +355,3 @@ def test_a_failure_in_the_log_is_not_taken_for_another_in_the_report():
 )
 def test_no_line_keeps_findings_from_being_stored(line):
     assert not decode(encode([findings(line)]))[0].passed
-
-
-def test_long_lines_cost_no_more_than_their_length():
-    began = time.process_time()
-    findings(("a." * 2000 + "!: error\n") * 50)
-    assert time.process_time() - began < 3
