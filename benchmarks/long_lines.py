@@ -3,7 +3,9 @@
 import sys
 import time
 
+from keyrun.diagnose.conclude import conclude
 from keyrun.diagnose.scan import Scanner
+from keyrun.diagnose.sources import Sources
 
 LOG_BYTES = 2**16
 MAX_RATIO = 2
@@ -11,9 +13,11 @@ MAX_RATIO = 2
 
 def seconds(unit, width):
     line = (unit * (width // len(unit)) + "!: error\n").encode()
+    log = line * (LOG_BYTES // len(line))
     scanner = Scanner()
     started = time.process_time()
-    scanner.feed(line * (LOG_BYTES // len(line)))
+    scanner.feed(log)
+    conclude(scanner, lambda: [log], {}, Sources([], "", lambda _: b""), False)
     return time.process_time() - started
 
 

@@ -75,8 +75,9 @@ class Compilers(Reader):
             self.error.end = number
             if placed and _USED_AT.match(placed[3]):
                 self.error.add_place(placed[1], placed[2])
-        elif (quoted := interrupted or self.error) and _CARET.match(line):
-            self.error, quoted.end = quoted, number
+        elif interrupted and _CARET.match(line):
+            self.error = interrupted
+            self.error.end = number
         else:
             self._interrupted, self.error = self.error, None
             return _QUOTED.match(line) is not None
