@@ -1,0 +1,1 @@
+"""Lanes, budgets and prices: who gets a machine next. No I/O."""

@@ -1,0 +1,1 @@
+"""The HTTP API: parse, check who is calling, call one operation, render."""

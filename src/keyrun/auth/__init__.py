@@ -1,0 +1,1 @@
+"""Tokens, roles, secrets and the audit log."""

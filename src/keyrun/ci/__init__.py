@@ -1,0 +1,1 @@
+"""The server's operations: from a push to a verdict on the forge."""

@@ -1,0 +1,1 @@
+"""Claims work from a server and executes it. It speaks only HTTP."""
