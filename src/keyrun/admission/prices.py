@@ -1,0 +1,50 @@
+"""What a task costs. Money is a whole number of nano-dollars, so sums are exact in any order."""
+
+import math
+from typing import NamedTuple
+
+from keyrun.model.units import GIB
+
+MEMORY_PER_VCPU = 4 * GIB
+
+_NANO = 10**9
+_HOUR_S = 3600
+
+
+class Rates(NamedTuple):
+    vcpu_hour_usd: float = 0.045
+    gpu_hour_usd: float = 0.0
+
+
+class Size(NamedTuple):
+    """What a task needs, or what a worker has."""
+
+    cpus: int
+    memory: int
+    gpus: int = 0
+
+    def fits_in(self, other: "Size") -> bool:
+        return self.cpus <= other.cpus and self.memory <= other.memory and self.gpus <= other.gpus
+
+
+def billed_vcpus(size: Size) -> int:
+    """Whole vCPUs, each with its share of memory. Lanes count in these too."""
+    return max(size.cpus, -(-size.memory // MEMORY_PER_VCPU))
+
+
+def metered_seconds(seconds: float) -> int:
+    """A clock that stepped back earns no refund."""
+    return max(0, math.ceil(seconds))
+
+
+def cost(rates: Rates, size: Size, seconds: float) -> int:
+    hourly = billed_vcpus(size) * nano(rates.vcpu_hour_usd) + size.gpus * nano(rates.gpu_hour_usd)
+    return -(-hourly * metered_seconds(seconds) // _HOUR_S)
+
+
+def usd(nano: int) -> float:
+    return nano / _NANO
+
+
+def nano(usd: float) -> int:
+    return round(usd * _NANO)
