@@ -3,12 +3,15 @@
 import os
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from keyrun.model import contract
+from keyrun.model.errors import MachineError
 from keyrun.model.files import path_bytes
 from keyrun.sandbox.cgroups import Cgroup, Cgroups
+from keyrun.sandbox.gpus import Driver, gpu_access, host_driver
 from keyrun.sandbox.launcher import Launcher, sandbox_owner
 from keyrun.sandbox.limits import Limiter, Watcher
 from keyrun.sandbox.process import SandboxProcess
@@ -28,12 +31,18 @@ ISOLATION = (
 
 class Namespaces:
     def __init__(
-        self, launcher: Launcher, bwrap: str, cgroups: Cgroups | None, has_overlays: Callable[[], bool]
+        self,
+        launcher: Launcher,
+        bwrap: str,
+        cgroups: Cgroups | None,
+        has_overlays: Callable[[], bool],
+        driver: Callable[[], Driver | None] = host_driver,
     ) -> None:
         self.bwrap = bwrap
         self.cgroups = cgroups
         self.has_overlays = has_overlays
         self._launcher = launcher
+        self._driver = driver
 
     def max_layers(self, path_length: int) -> int:
         return _MOUNT_OPTIONS // (path_length + len("/oldroot:")) if self.has_overlays() else 0
@@ -46,10 +55,7 @@ class Namespaces:
             try:
                 if (owner := sandbox_owner()) is not None:
                     os.fchown(task_end, owner, owner)  # or `echo >/dev/stderr` is refused
-                argv = self._argv(job, "--new-session")
-                process = SandboxProcess(
-                    self._launcher, argv, stdin=subprocess.DEVNULL, stdout=task_end, stderr=task_end
-                )
+                process = self._start(job, "--new-session", stdin=subprocess.DEVNULL, stdout=task_end, stderr=task_end)
             finally:
                 os.close(task_end)
             try:
@@ -71,9 +77,9 @@ class Namespaces:
             if terminal:
                 cleanup.callback(terminal.close)
                 streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal.theirs)
-                process = SandboxProcess(self._launcher, self._argv(job), take_terminal=terminal.take, **streams)
+                process = self._start(job, take_terminal=terminal.take, **streams)
             else:
-                process = SandboxProcess(self._launcher, self._argv(job, "--new-session"), stdout=stdout)
+                process = self._start(job, "--new-session", stdout=stdout)
             cleanup.callback(process.end)
             process.release(limiter, job.listener)
             pumps = terminal.pumps() if terminal else {}
@@ -88,7 +94,12 @@ class Namespaces:
     def _limiter(self, job: Job) -> Limiter:
         return Cgroup(self.cgroups, job.memory) if self.cgroups else Watcher(job.memory)
 
-    def _argv(self, job: Job, *flags: str) -> list[str]:
+    def _start(self, job: Job, *flags: str, **streams: Any) -> SandboxProcess:
+        with ExitStack() as cleanup:
+            secrets = [_secrets_file(job.secrets, cleanup)] if job.secrets else []
+            return SandboxProcess(self._launcher, self._argv(job, flags, secrets), secrets, **streams)
+
+    def _argv(self, job: Job, flags: Sequence[str], option_files: Sequence[int]) -> list[str]:
         reachable = self._launcher.reachable
         argv = [reachable(self.bwrap), *ISOLATION, *flags, "--ro-bind", reachable(job.root), "/"]
         if job.toolchain:
@@ -115,7 +126,12 @@ class Namespaces:
             argv += ["--overlay", reachable(workspace.files), reachable(work), contract.WORKSPACE]
         else:
             argv += ["--bind", reachable(workspace.files), contract.WORKSPACE]
-        own = [word for name, value in job.env.items() for word in ("--setenv", name, value)]
+        env = job.env
+        if job.gpus:
+            options, env = gpu_access(self._driver(), job.gpus, env, reachable)
+            argv += options
+        own = [word for name, value in env.items() for word in ("--setenv", name, value)]
+        own += [word for fd in option_files for word in ("--args", str(fd))]
         own += ["--chdir", f"{contract.WORKSPACE}/{job.workdir}".rstrip("/"), "--", *job.argv]
         return argv + [os.fsdecode(path_bytes(word)) for word in own]  # UTF-8, whatever our locale
 
@@ -131,6 +147,20 @@ def has_bundle(job: Job) -> bool:
     """Whether the root has a file of certificates that another can be mounted over."""
     path = job.root + contract.CERTIFICATES
     return os.path.isfile(path) and not os.path.islink(path)
+
+
+def _secrets_file(secrets: Mapping[str, str], cleanup: ExitStack) -> int:
+    """Bubblewrap's options, in memory. In its environment, a secret could steer programs outside the sandbox."""
+    words = []
+    for name, value in secrets.items():
+        if "\0" in name + value:  # what follows would be read as more options
+            message = f"the secret {name!r} holds a NUL character, which no variable can"
+            raise MachineError("sandbox_failed", message, "Store it in base64, and decode it in the task.")
+        words += ["--setenv", name, value]
+    stream = cleanup.enter_context(open(os.memfd_create("secrets"), "wb"))  # noqa: SIM115
+    stream.write(b"".join(path_bytes(word) + b"\0" for word in words))
+    stream.seek(0)
+    return stream.fileno()
 
 
 def _host_network_files(job: Job, reachable: Callable[[str], str]) -> list[str]:

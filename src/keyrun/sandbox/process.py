@@ -18,13 +18,15 @@ from keyrun.sandbox.protocol import Listener
 class SandboxProcess:
     """The command does not start before `release`. `end` must be called in any case."""
 
-    def __init__(self, launcher: Launcher, argv: Sequence[str], **streams: Any) -> None:
+    def __init__(self, launcher: Launcher, argv: Sequence[str], fds: Sequence[int], **streams: Any) -> None:
+        """`fds` are those that `argv` names."""
         status_read, status_write = os.pipe()
         gate_read, self._gate = os.pipe()
         self._status = open(status_read, "rb")  # noqa: SIM115
         control = ["--json-status-fd", str(status_write), "--block-fd", str(gate_read)]
         try:
-            self._outer = launcher.start([argv[0], *control, *argv[1:]], pass_fds=(status_write, gate_read), **streams)
+            passed = (status_write, gate_read, *fds)
+            self._outer = launcher.start([argv[0], *control, *argv[1:]], pass_fds=passed, **streams)
         except BaseException:
             self._status.close()
             os.close(self._gate)

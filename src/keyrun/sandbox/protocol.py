@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 
@@ -53,6 +53,10 @@ class Job:
     memory: int
     mounts: Sequence[Mount] = ()
     listener: Listener | None = None
+    gpus: Sequence[int] = ()
+    """Some of `host_gpus()`. The task sees these alone, numbered from 0."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Variables that win over `env`, and are on no command line, where any user of the host could read them."""
 
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
