@@ -1,0 +1,93 @@
+"""From a clone URL to a forge's client."""
+
+import re
+from contextlib import closing, suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from keyrun.forge.gitea import Gitea
+from keyrun.forge.github import GitHub
+from keyrun.forge.github_app import App, api_url_of, is_hosted
+from keyrun.forge.http import Answer, Api, Token
+from keyrun.forge.protocol import Forge, ForgeError, ForgeKind
+
+_PART = r"(?!\.\.?(?:/|$))[A-Za-z0-9_.~-]+"
+_SLUG = re.compile(f"{_PART}/{_PART}")
+_PATH = re.compile(f"((?:/{_PART})*)/({_SLUG.pattern})")
+_SCP = re.compile(r"(?:[^@/]+@)?(\[[0-9A-Fa-f:]+\]|[^@/:]+):(?!//)/?(.*)")
+_HOST = re.compile(r"[\w.-]+|[0-9a-f:]+")
+_PROBE_TIMEOUT_S = 5
+
+
+class Located(NamedTuple):
+    kind: ForgeKind
+    api_url: str
+    slug: str
+
+
+def open_forge(kind: ForgeKind, api_url: str, slug: str, *, token: str | None = None, app: App | None = None) -> Forge:
+    """Sends nothing yet. An App is preferred to a token, but only on the GitHub that it belongs to."""
+    api_url = api_url.rstrip("/")
+    if not _SLUG.fullmatch(slug):
+        raise ForgeError("forge_refused", "the repository's name is not OWNER/NAME", "Check its clone URL.")
+    if kind == "github" and app and app.api_url.rstrip("/").lower() == api_url.lower():
+        return GitHub(api_url, slug, app)
+    if token is None:
+        hint = "Give it a token, or set up an App on that GitHub." if kind == "github" else "Give it a token."
+        raise ForgeError("forge_refused", f"keyrun has no credential for {slug}", hint)
+    return GitHub(api_url, slug, token) if kind == "github" else Gitea(api_url, slug, token)
+
+
+def locate(url: str, kind: ForgeKind | None, *, may_probe: bool) -> Located | None:
+    """None for a plain git remote, and for a URL that no forge would give."""
+    if (parts := _split(url)) is None:
+        return None
+    web_url, slug = parts
+    site = urlsplit(web_url)
+    if kind in (None, "github") and is_hosted(site.hostname or ""):
+        return None if site.path else Located("github", api_url_of(web_url), slug)
+    if kind is None and may_probe:
+        kind = _probe(web_url)
+    if kind is None:
+        return None
+    return Located(kind, api_url_of(web_url) if kind == "github" else f"{web_url}/api/v1", slug)
+
+
+def _split(url: str) -> tuple[str, str] | None:
+    """The forge's own address, without any credential, and OWNER/NAME."""
+    if scp := _SCP.fullmatch(url):
+        url = f"ssh://{scp[1]}/{scp[2]}"
+    try:
+        parts = urlsplit(url)
+        host, port = parts.hostname or "", parts.port
+    except ValueError:
+        return None
+    path = _PATH.fullmatch(parts.path.rstrip("/").removesuffix(".git"))
+    if not path or not _HOST.fullmatch(host):
+        return None
+    host = f"[{host}]" if ":" in host else host
+    if parts.scheme in ("http", "https"):
+        is_usual = port in (None, 443 if parts.scheme == "https" else 80)
+        return f"{parts.scheme}://{host}{'' if is_usual else f':{port}'}{path[1]}", path[2]
+    # These say nothing of the web server's port or sub-path, so the usual ones are assumed.
+    if parts.scheme in ("ssh", "git+ssh", "ssh+git", "git") and not path[1]:
+        return f"https://{host}", path[2]
+    return None
+
+
+def _probe(web_url: str) -> ForgeKind | None:
+    with suppress(ForgeError), closing(Api(web_url, Token(web_url, None), _PROBE_TIMEOUT_S)) as site:
+        if _is_gitea(site.probe("/api/v1/version")):
+            return "forgejo" if _is_gitea(site.probe("/api/forgejo/v1/version")) else "gitea"
+        meta = site.probe("/api/v3/meta")
+        # The header is there even when the server wants a sign-in.
+        if "x-github-enterprise-version" in meta.headers or b'"verifiable_password_authentication"' in meta.data:
+            return "github"
+    return None
+
+
+def _is_gitea(answer: Answer) -> bool:
+    """A bare 401 or 403 proves nothing, since any server behind a password gives one."""
+    if answer.status == 200:
+        return bool(answer.text("version"))
+    return answer.status in (401, 403) and "only signed in user" in answer.text("message").lower()
