@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.repo import GATE, at_gate, finish
 
 GO = 'toolchains = [toolchain("go@1.26")], caches = ["go-build"], inputs = ["**", "!.keyrun"]'
@@ -70,6 +72,7 @@ def test_cgo_sees_a_change_to_a_header_outside_its_package(repo):
     assert repo.write({"include/a.h": "2"}).shell(script, fields) != first
 
 
+@pytest.mark.usefixtures("compiled_go_library")
 def test_cgo_sees_a_change_to_what_it_includes_whatever_its_ending(locked):
     main = 'package main\n\n// #include "../shared/all.def"\nimport "C"\n\nfunc main() { println(C.N) }\n'
     repo = locked.write({"go.mod": "module app\n", "p/p.go": main, "shared/all.def": '#include "table"\n'})

@@ -146,6 +146,7 @@ def test_an_import_path_pattern_takes_in_the_modules_below_it(workspace):
     assert workspace.moved_by({"a/inner/i_test.go": with_test("inner")}) == {"all"}
 
 
+@pytest.mark.usefixtures("compiled_go_library")
 def test_each_package_gets_the_verdict_that_go_test_gives_it(go):
     fails = 't.Fatal("it ran")'
     misprint = 'import "fmt"\nfunc main() { fmt.Printf("%d", "text") }'

@@ -58,6 +58,7 @@ def test_shards_that_cannot_be_are_refused(repo, fields, said):
     assert said in error["message"] + error["hint"] and error["line"] == 1
 
 
+@pytest.mark.usefixtures("compiled_go_library")
 def test_go_tests_run_once_and_only_the_lock_moves_them(locked):
     tests = "".join(
         f'func Test{name.title()}(t *testing.T) {{ t.Run("sub", func(*testing.T) {{}}) }}\n' for name in NAMES
