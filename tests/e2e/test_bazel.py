@@ -9,6 +9,8 @@ from tests.support.servers import serve, tar
 # Bazel's built-in rules depend on these modules, which only its public registry has. These stand in for them.
 BUILT_IN = ("apple_support", "buildozer", "platforms", "protobuf", "rules_cc", "rules_java", "rules_license")
 BUILT_IN += ("rules_python", "rules_shell", "zlib")
+# It ends before an optimizing compiler could pay for itself.
+SHORT_LIVED_JVM = "startup --host_jvm_args=-XX:TieredStopAtLevel=1\n"
 CONSTRAINTS = """package(default_visibility = ["//visibility:public"])
 constraint_setting(name = "setting")
 [constraint_value(name = name, constraint_setting = ":setting") for name in {}]
@@ -38,7 +40,7 @@ def workspace(registry):
         "stubs/rules_shell/shell/BUILD": "",
         "stubs/rules_shell/shell/sh_binary.bzl": "def sh_binary(name, **_):\n    native.filegroup(name = name)\n",
         ".bazelignore": "stubs",
-        ".bazelrc": "".join(f"common {option}\n" for option in options),
+        ".bazelrc": "".join(f"common {option}\n" for option in options) + SHORT_LIVED_JVM,
         ".bazelversion": "9.0.0\n",
         "MODULE.bazel": 'module(name = "app")\n',
         "rule.bzl": RULE,

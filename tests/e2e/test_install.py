@@ -37,7 +37,7 @@ def install(python, folder, source, way):
     if way == "wheel":
         pip(sys.executable, "wheel", "--no-deps", "--wheel-dir", folder, source)
         (target,) = folder.glob("keyrun-*.whl")
-    pip(folder / "venv/bin/python", "install", target)
+    pip(folder / "venv/bin/python", "install", "--no-compile", target)  # Python compiles the few that it imports
     shutil.rmtree(source)
     example = Repo.create(folder / "example", clean_env(folder))
     shutil.copytree(CHECKOUT / "examples/wordcount", example.path, dirs_exist_ok=True)

@@ -209,7 +209,7 @@ def test_one_vitest_configuration_runs_each_package_alone(locked, lock):
         assert changed_tests(earlier, before) == expected, path
 
     repo.define('discover()\noverride("test:p/core", extra_inputs = ["!p/core/src/index.test.ts"])')
-    repo.run("test:p/core", status=1)
+    repo.run("test:p/core", "--no-diagnose", status=1)
     assert "No test files found" in repo.log("test:p/core")
 
 
