@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from keyrun.cli.progress import Progress
@@ -32,10 +33,9 @@ TOOLCHAINS += ("bun@1 nodejs@24",)
 HELPERS |= {"nodejs@24": "node", "bun": "bun"}
 
 
-def install_toolchains():
-    platform, progress, cancel = host_platform(), Progress(sys.stderr), threading.Event()
-    installer = Installer(str(CACHE / "keyrun"), sandbox_owner(), progress, cancel)
-    conda = Conda(str(CACHE / "keyrun"), progress, cancel)
+def install_toolchains(installer):
+    platform = host_platform()
+    conda = Conda(str(CACHE / "keyrun"), Progress(sys.stderr), threading.Event())
     pins = lock.parse(LOCK.read_bytes()).pins if LOCK.exists() else {}
     for request in (lock.ROOT, *TOOLCHAINS):
         known = builtin.pinned(request, platform) or pins.get((platform, request))
@@ -60,8 +60,15 @@ def download_wheels():
         stamp.touch()
 
 
-if __name__ == "__main__":
+def main():
     CACHE.mkdir(exist_ok=True)
-    install_toolchains()
-    download_wheels()
-    js.download(json.loads(PROGRAMS.read_text())["node"])
+    installer = Installer(str(CACHE / "keyrun"), sandbox_owner(), Progress(sys.stderr), threading.Event())
+    with ThreadPoolExecutor() as pool:
+        beside = [pool.submit(download_wheels), pool.submit(js.download, installer.helper("nodejs@24", "node"))]
+        install_toolchains(installer)
+        for download in beside:
+            download.result()
+
+
+if __name__ == "__main__":
+    main()
