@@ -11,6 +11,7 @@ from keyrun.model.errors import MachineError
 from keyrun.model.ids import digest_of
 from keyrun.model.observer import Observer
 from keyrun.model.results import Execution, TaskRun
+from keyrun.model.trust import LOCAL
 from keyrun.signing.dsse import Signer, verify
 from keyrun.signing.statement import statement
 from keyrun.store.blobs import BadBlob
@@ -44,7 +45,7 @@ def test_trap_17_a_write_that_stops_early_publishes_nothing(store, ending):
 
 def test_only_a_result_that_a_trusted_key_signed_as_it_stands_enters(store):
     def signed(signer):
-        return PASS._replace(envelope=store.blobs.put(signer.sign(statement(PASS, "local"))))
+        return PASS._replace(envelope=store.blobs.put(signer.sign(statement(PASS, LOCAL))))
 
     genuine = signed(local_signer(store, Observer()))
     for forged in (PASS, signed(Signer(b"s" * 32)), genuine._replace(outputs="o" * 64), genuine._replace(key="x")):
@@ -60,7 +61,8 @@ def test_history_keeps_the_newest_runs_of_each_checkout(store):
     for _ in range(RUNS_KEPT + 5):
         run = store.history.begin("mine", "gone", None, "tree", [])
         store.history.add_tasks(run, [TaskRun("t", "test", "PASSED", "hit", "k", False, (), "passed")])
-        store.history.end("mine", run, "PASSED", {})
+        store.history.end(run, "PASSED", {})
+        store.history.forget_old("mine")
     kept = store.history.runs("mine", 1000)
     assert (len(kept), kept[0].id, store.history.run(other.id).id) == (RUNS_KEPT, run.id, other.id)
     assert store.db.execute("SELECT count(*) FROM run_tasks").fetchone() == (RUNS_KEPT,)
@@ -85,13 +87,13 @@ def test_a_store_of_the_first_format_keeps_its_results_and_signatures(tmp_path):
         assert store.db.execute("PRAGMA user_version").fetchone() == (FORMAT_VERSION,)
         assert store.results.look_up([PASS.key])[PASS.key].execution == "x-1"
         assert verify(signer.sign(as_signed_then), signer.public_key) == statement(
-            store.results.execution("x-1"), "local"
+            store.results.execution("x-1"), LOCAL
         )
 
 
 def test_the_fetch_log_and_the_expiry_are_signed(store):
     declared = PASS._replace(fetches="f" * 64, expires_at=2.0)
-    envelope = local_signer(store, Observer()).sign(statement(declared, "local"))
+    envelope = local_signer(store, Observer()).sign(statement(declared, LOCAL))
     assert "f" * 64 in json.dumps(json.loads(base64.b64decode(json.loads(envelope)["payload"]))["subject"])
     declared = declared._replace(envelope=store.blobs.put(envelope))
     for forged in (declared._replace(expires_at=None), declared._replace(fetches=None)):

@@ -48,3 +48,7 @@ def usd(nano: int) -> float:
 
 def nano(usd: float) -> int:
     return round(usd * _NANO)
+
+
+def dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 1 or not amount else "$" + f"{amount:.6f}".rstrip("0").ljust(4, "0")

@@ -13,8 +13,16 @@ BUSY_TIMEOUT_S = 60
 _IMPLAUSIBLE_VERSION = 10_000
 
 
-def connect(path: str) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=BUSY_TIMEOUT_S, isolation_level=None)
+class Connection(sqlite3.Connection):
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self:
+            self.execute("BEGIN IMMEDIATE")
+            yield
+
+
+def connect(path: str) -> Connection:
+    db = sqlite3.connect(path, timeout=BUSY_TIMEOUT_S, isolation_level=None, factory=Connection)
     try:
         _read_schema(db)
         # A power cut may lose the newest records, which costs misses, but cannot tear one.
@@ -25,13 +33,6 @@ def connect(path: str) -> sqlite3.Connection:
         db.close()
         raise
     return db
-
-
-@contextmanager
-def transaction(db: sqlite3.Connection) -> Iterator[None]:
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        yield
 
 
 def set_aside_if_damaged(path: str, error: sqlite3.Error) -> str | None:

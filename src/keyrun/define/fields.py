@@ -14,7 +14,7 @@ from keyrun.model import contract
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.errors import Location, did_you_mean
 from keyrun.model.files import parents
-from keyrun.model.task import Cache, Check, Kind, Level, Needs, Recipe, Service, Task
+from keyrun.model.task import SECRET_NAME, SECRET_NAME_HINT, Cache, Check, Kind, Level, Needs, Recipe, Service, Task
 from keyrun.model.units import MIB, TIB, parse_duration_ms, parse_size
 from keyrun.plan.graph import matching
 
@@ -28,14 +28,15 @@ _WEEK_MS = 7 * 24 * 3600 * 1000
 TASK_FIELDS = (
     *("name", "run", "inputs", "outputs", "deps", "workdir", "env", "toolchains", "root", "services", "git", "level"),
     *("kind", "reports", "retries", "timeout", "cpus", "memory", "platform", "hosts", "caches", "emits", "after"),
-    *("shared", "machine_exit_codes", "shards", "sharded_run"),
+    *("shared", "machine_exit_codes", "gpus", "secrets", "shards", "sharded_run"),
 )
 """In the order of prelude.star."""
 
 
 def task(at: Location, fields: Mapping[str, Any]) -> Task:
     name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, *rest = fields.values()
-    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes, _, _ = rest
+    kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes, *rest = rest
+    gpus, secrets, _, _ = rest
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -53,6 +54,8 @@ def task(at: Location, fields: Mapping[str, Any]) -> Task:
         caches=tuple(sorted({cast(Cache, values.one_of("caches", cache, _CACHES)) for cache in caches})),
         emits=values.repository_path(emits) if emits else "",
         machine_exit_codes=tuple(sorted({values.within("machine_exit_codes", code, 1, 255) for code in exit_codes})),
+        gpus=values.within("gpus", gpus, 0, 64),
+        secrets=_secrets(secrets, level, env),
     )
     _check_command_size(recipe)
     return Task(
@@ -106,6 +109,17 @@ def _hosts(hosts: Sequence[str], level: str) -> tuple[str, ...]:
             hint = 'Write "example.org", "example.org:8443" or "*.example.org", with no scheme or path.'
             raise Invalid(f"{host[:200]!r} is not a host", hint)
     return tuple(sorted({host.lower() for host in hosts}))
+
+
+def _secrets(names: Sequence[str], level: str, env: Mapping[str, str]) -> tuple[str, ...]:
+    if names and level != "open":
+        raise Invalid(f"a {level} task cannot have secrets", 'Add level = "open".')
+    for name in names:
+        if not re.fullmatch(SECRET_NAME, name):
+            raise Invalid(f"{name[:200]!r} cannot name a secret", SECRET_NAME_HINT)
+        if name in env:
+            raise Invalid(f"{name} is both a secret and in env", "Take it out of env.")
+    return tuple(sorted(set(names)))
 
 
 @cache

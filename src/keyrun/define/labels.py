@@ -19,7 +19,8 @@ _EXTERNAL = re.compile(r"@(.+)//([^:]+):([^:]+)")
 
 
 class Labels:
-    def __init__(self, cache: str, pin: Pinner) -> None:
+    def __init__(self, cache: str, pin: Pinner, prefixes: tuple[str, ...]) -> None:
+        self._prefixes = prefixes
         self._cache = cache
         self._pin = pin
 
@@ -41,6 +42,9 @@ class Labels:
 
         url, path, revision = _split(label)
         check_address(url, revision)
+        if not url.startswith(self._prefixes) or ("" not in self._prefixes and "/../" in f"{url}/"):
+            hint = "Ask its operator to add the address to `rule_libraries` in keyrun.toml."
+            raise Invalid(f"this server loads no rule library from {url}", hint, "missing_file")
         commit = revision if re.fullmatch(r"[0-9a-f]{40}", revision) else self._pin(url, revision)
         return f"@{url}//{repository_path(path)}:{commit}"
 

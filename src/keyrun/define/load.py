@@ -3,7 +3,7 @@
 import marshal
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -43,6 +43,8 @@ class Loader:
         self._evaluated: dict[str, _Evaluated] = {}
         self._memory: Memory | None = None
         self._scans_stored = 0
+        self.files_read: Collection[str] = ()
+        """By the definitions that were loaded last."""
         self.keeps = True
         """Whether to store what it works out. A walk through history would only push out what is in use."""
 
@@ -59,10 +61,12 @@ class Loader:
         if not (evaluated and _reads_hold(evaluated, tree)):
             evaluated = self._evaluate(name, tree)
         elif evaluated.answers and (sets := self._recall_sets(sets_name, evaluated)) is not None:
+            self.files_read = evaluated.files.keys()
             return _bound(evaluated.definitions, sets)
         elif not _answers_hold(evaluated, tree):
             evaluated = self._evaluate(name, tree)
         self._evaluated[name] = evaluated
+        self.files_read = evaluated.files.keys()
         if not evaluated.answers:
             return evaluated.definitions
         if self.keeps:

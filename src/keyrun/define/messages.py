@@ -18,7 +18,6 @@ _EXAMPLES = {
     "root": 'Write root = oci_root("REF@sha256:…").',
     "services": 'Write services = [service(run = "…", ready = "…")].',
 }
-_NOT_YET = ("gpus", "secrets")
 _MANUAL = "See docs/definitions.md for what definitions can use."
 
 
@@ -40,9 +39,6 @@ def from_starlark(text: str, evaluating: str) -> DefinitionError:
         return out_of_memory(at)
     if match := re.search(r"Found `(\w+)`.* extra named parameter\(s\) for call to @keyrun//prelude\.(\w+)", message):
         field, function = match.groups()
-        if function == "task" and field in _NOT_YET:
-            message = f'this version of keyrun does not support "{field}"'
-            return DefinitionError("unknown_field", message, "Take it out of the call.", at)
         known = _parameters(function)
         hint = did_you_mean(field, known, f"It takes: {', '.join(known)}.")
         return DefinitionError("unknown_field", f'{function}() has no field "{field}"', hint, at)

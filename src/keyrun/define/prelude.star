@@ -37,12 +37,14 @@ def task(
         after: list[str | Task] = [],
         shared: bool = False,
         machine_exit_codes: list[int] = [],
+        gpus: int = 0,
+        secrets: list[str] = [],
         shards: None | int | str = None,
         sharded_run: None | bool | str | list[str] = None) -> Task:
     return Task(name = _task(call_stack(), [
         name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind,
         reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, shared, machine_exit_codes,
-        shards, sharded_run,
+        gpus, secrets, shards, sharded_run,
     ]))
 
 def override(

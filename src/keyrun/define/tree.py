@@ -35,6 +35,8 @@ class Surroundings(NamedTuple):
     sources: SourceFiles
     cache: str
     memory: Callable[[], "Memory"]
+    library_prefixes: tuple[str, ...] = ("",)
+    """How the address of a rule library may start."""
 
 
 class DefinitionsTree:
@@ -163,7 +165,7 @@ class DefinitionsTree:
     def _labels(self) -> "Labels":
         from keyrun.define.labels import Labels
 
-        return Labels(self._surroundings.cache, self._pin)
+        return Labels(self._surroundings.cache, self._pin, self._surroundings.library_prefixes)
 
     @property
     def timings(self) -> Mapping[str, lock.Timings]:

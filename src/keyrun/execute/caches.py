@@ -17,6 +17,7 @@ from keyrun.model import contract
 from keyrun.model.files import EXECUTABLE, FILE, File, path_text
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.task import Cache
+from keyrun.model.trust import LOCAL, Origin
 from keyrun.plan.manifest import Manifest
 from keyrun.sandbox.launcher import sandbox_owner
 from keyrun.sandbox.namespaces import make_owned
@@ -46,13 +47,15 @@ class TaskCaches:
         manifest: Manifest,
         folder: str,
         cleanup: ExitStack,
+        origin: Origin = LOCAL,
         *,
         wanted: bool = True,
     ) -> None:
         self.mounts: list[Mount] = []
         self._used: dict[Cache, tuple[CacheCopy, str]] = {}
         owner = sandbox_owner()
-        tools = digest_of(canonical_json([manifest.contract, owner, manifest.environment[:3]]))[:32]
+        sharers = [manifest.contract, owner, manifest.environment[:3], *filter(None, [origin.repository])]
+        tools = digest_of(canonical_json(sharers))[:32]
         for cache in manifest.recipe.caches if wanted else ():
             copy = CacheCopy(store, f"{cache}-{tools}", owner)
             cleanup.enter_context(copy.pin())

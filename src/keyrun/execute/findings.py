@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _MAX_REPORTS = 10_000
 
+Mask = Callable[[bytes], bytes]
+
 
 def sources_of(files: Sequence[File], contents: Contents, workdir: str) -> Sources:
     def read(path: str) -> bytes:
@@ -30,9 +32,9 @@ def sources_of(files: Sequence[File], contents: Contents, workdir: str) -> Sourc
 
 
 def findings_of(
-    blobs: Blobs, scanner: Scanner, log: Log, reports: Digest | None, sources: Sources, passed: bool
+    blobs: Blobs, scanner: Scanner, log: Log, reports: Digest | None, sources: Sources, passed: bool, mask: Mask = bytes
 ) -> Findings:
-    return conclude(scanner, log, dict(_reports(blobs, reports, sources)) if reports else {}, sources, passed)
+    return conclude(scanner, log, dict(_reports(blobs, reports, sources, mask)) if reports else {}, sources, passed)
 
 
 def stored_findings(blobs: Blobs, execution: Execution, sources: Callable[[], Sources]) -> list[Findings]:
@@ -47,7 +49,7 @@ def stored_findings(blobs: Blobs, execution: Execution, sources: Callable[[], So
     return [findings_of(blobs, scanner, lambda: blobs.chunks(execution.log), execution.reports, sources(), False)]
 
 
-def _reports(blobs: Blobs, tree: Digest, sources: Sources) -> Iterator[tuple[str, "Report"]]:
+def _reports(blobs: Blobs, tree: Digest, sources: Sources, mask: Mask) -> Iterator[tuple[str, "Report"]]:
     from keyrun.diagnose.junit import MAX_SIZE, read_report
 
     files = read_tree(blobs, tree)
@@ -60,4 +62,4 @@ def _reports(blobs: Blobs, tree: Digest, sources: Sources) -> Iterator[tuple[str
             data += chunk
             if len(data) > MAX_SIZE:
                 break
-        yield file.path, read_report(bytes(data), sources)
+        yield file.path, read_report(mask(bytes(data)), sources)

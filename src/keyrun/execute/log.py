@@ -1,10 +1,11 @@
 """A task's log: bytes, streamed to disk, with flat memory."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO
 
+from keyrun.execute.masking import Masker
 from keyrun.model.ids import Digest
 from keyrun.model.units import KIB, MIB, format_size
 from keyrun.store.blobs import Blobs
@@ -16,7 +17,8 @@ _END_KEPT = MIB
 class Log:
     """Past the limit it keeps the start and the end, where failures are, and the task goes on."""
 
-    def __init__(self, path: str, limit: int) -> None:
+    def __init__(self, path: str, limit: int, masked: Sequence[str] = ()) -> None:
+        self._masker = Masker(masked) if masked else None
         self._path = path
         self._end_size = min(_END_KEPT, limit // 2)
         self._room = limit - self._end_size
@@ -27,8 +29,21 @@ class Log:
         self._at_line_start = True
         self.follower: Callable[[bytes], None] = lambda _: None
         """Is given all that is kept, so its line numbers are those of the stored log."""
+        self.listener: Callable[[bytes], None] = lambda _: None
+        """Likewise."""
 
     def write(self, data: bytes) -> None:
+        self._keep(self._masker.feed(data) if self._masker else data)
+
+    def flush(self) -> None:
+        """Lets go of what might have been the start of a secret."""
+        if self._masker:
+            self._keep(self._masker.flush())
+
+    def mask(self, data: bytes) -> bytes:
+        return self._masker.mask(data) if self._masker else data
+
+    def _keep(self, data: bytes) -> None:
         if not data:
             return
         self._at_line_start = data.endswith(b"\n")
@@ -45,6 +60,7 @@ class Log:
         self.write(line if self._at_line_start else b"\n" + line)
 
     def end(self) -> None:
+        self.flush()
         if self._dropped:
             gap = f"\nkeyrun: {format_size(self._dropped)} left out here; KEYRUN_MAX_LOG_SIZE raises the limit\n"
             self._append(gap.encode())
@@ -72,6 +88,7 @@ class Log:
 
     def _append(self, data: bytes) -> None:
         self.follower(data)
+        self.listener(data)
         if self._file:
             self._file.write(data)
             return

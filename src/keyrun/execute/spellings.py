@@ -15,7 +15,13 @@ _COLUMNS = (76, 64)
 _WRAPPED_ANYWHERE = 1024
 """Each place of the breaks needs a copy of the secret, so a longer one is expected at the start of the encoded text."""
 
-_XML_QUOTES = (('"', "'"), ("&quot;", "'"), ("&quot;", "&apos;"), ("&quot;", "&#39;"), ("&quot;", "&#x27;"))
+_XML_QUOTES: tuple[tuple[str, str], ...] = (
+    ('"', "'"),
+    ("&quot;", "'"),
+    ("&quot;", "&apos;"),
+    ("&quot;", "&#39;"),
+    ("&quot;", "&#x27;"),
+)
 _XML_QUOTES += (("&#34;", "&#39;"),)
 _SHELL_CONTROLS = dict(zip("\a\b\x1b\f\n\r\t\v\\'", "abEfnrtv\\'", strict=True))
 
@@ -23,7 +29,7 @@ _SHELL_CONTROLS = dict(zip("\a\b\x1b\f\n\r\t\v\\'", "abEfnrtv\\'", strict=True))
 def spellings(secret: str) -> set[bytes]:
     wholes = {secret, secret.strip()}
     lines = {line.strip() for line in re.split(r"[\r\n]", secret) if line.strip(_STRUCTURE)}
-    found = set()
+    found: set[bytes] = set()
     for text in wholes | lines:
         if len(_bytes(text)) >= _SHORTEST:
             found.update(map(_bytes, (text, *_url(text), *_json(text), *_xml(text), *_shell(text))))

@@ -11,7 +11,6 @@ from keyrun.model.errors import Canceled, DefinitionError
 from keyrun.model.observer import Observer
 from keyrun.model.results import TaskRun
 from keyrun.plan import graph
-from keyrun.toolchains.resolve import Resolver
 
 
 def run_aside(
@@ -19,7 +18,7 @@ def run_aside(
 ) -> dict[str, TaskRun]:
     session = project.session
     tasks = graph.with_dependencies(project.definitions.tasks, names)
-    project.prepare(tasks.values(), Resolver(session.store.results, session.solve))
+    project.prepare(tasks.values(), session.resolver())
 
     class Aside(Driver):
         def _quarantine_for(self, name: str) -> Quarantine | None:

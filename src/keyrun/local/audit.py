@@ -2,15 +2,15 @@
 
 import random
 import sqlite3
+import time
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from keyrun.db.connection import transaction
-from keyrun.execute.executor import Executor, Work
+from keyrun.execute.executor import Work
 from keyrun.local.interrupts import signals_cancel
 from keyrun.local.session import Session
-from keyrun.local.tests import add_to_history
+from keyrun.local.trials import Trials, says_something
 from keyrun.model.environment import Environment
 from keyrun.model.errors import Canceled, KeyrunError
 from keyrun.model.ids import Key
@@ -19,7 +19,6 @@ from keyrun.model.task import Kind
 from keyrun.plan.manifest import Manifest
 from keyrun.store.blobs import BadBlob
 from keyrun.store.trees import differing_files, read_tree
-from keyrun.toolchains import host
 
 _FILES_LISTED = 100
 
@@ -64,7 +63,7 @@ def audit(session: Session, sample: int) -> Audit:
     sound: dict[Key, Execution] = {}
 
     def revoke(key: Key, problem: Problem, detail: str, files: list[str]) -> None:
-        with transaction(store.db):
+        with store.db.transaction():
             store.results.revoke(key, results[key].execution, detail)
         revoked.append(Finding(used[key].task if key in used else None, key, problem, detail, files[:_FILES_LISTED]))
 
@@ -83,15 +82,14 @@ def audit(session: Session, sample: int) -> Audit:
     random.shuffle(keys)
     keys.sort(key=lambda key: key not in current)
     if keys and sample:
-        executor = Executor(store, session.sources, session.new_objects, session.observer, session.cancel)
-        with signals_cancel(session), closing(executor):
+        with signals_cancel(session), closing(session.open_trials()) as trials:
             for key in keys:
                 if sample in (rerun, len(skipped)):  # one that is skipped makes way for another
                     break
                 task, kind = used[key]
                 session.observer.checking(task, "running it again")
                 try:
-                    if wrong := _recheck(session, executor, task, kind, sound[key]):
+                    if wrong := recheck(session, trials, task, kind, sound[key]):
                         revoke(key, *wrong)
                     rerun += 1
                 except KeyrunError as error:
@@ -129,28 +127,23 @@ def _damaged_files(session: Session, execution: Execution, sound: set[str]) -> l
     return sorted(name for name, digest in digests.items() if digest and digest not in sound)
 
 
-def _recheck(
-    session: Session, executor: Executor, task: str, kind: Kind, stored: Execution
+def recheck(
+    session: Session, trials: Trials, task: str, kind: Kind, stored: Execution
 ) -> tuple[Problem, str, list[str]] | None:
     blobs = session.store.blobs
     manifest, environment = Manifest.decode(blobs.read(stored.key)), Environment.decode(blobs.read(stored.environment))
-    root = environment.root
+    work = Work(manifest, environment, kind, None, uses_caches=False)
 
     def again(after: Execution) -> Execution:
-        if root.kind == "host" and host.fingerprint(root.host_paths) != root.digest:
-            raise KeyrunError("changed", "this host's tools have changed since it ran", "")
-        if manifest.recipe.outputs:
-            executor.let_the_clock_move(after.started_at + after.duration_s)
-        execution = executor.execute(Work(manifest, environment, kind, None, uses_caches=False))
+        if manifest.recipe.outputs:  # or two runs could agree only because they wrote the same second
+            session.cancel.wait(min(1, max(0, after.started_at + after.duration_s + 1 - time.time())))
+        execution = trials.repeat(task, work, stored)
         if execution.verdict == "canceled":
             raise Canceled
         if execution.verdict == "machine":
             raise KeyrunError("machine", execution.message or "the machine failed", "")
-        if manifest.recipe.caches and execution.failure_kind in ("TIMEOUT", "OUT_OF_MEMORY"):
+        if not says_something(work, execution):
             raise KeyrunError("limit", f"with no compiler cache, {execution.message}", "")
-        with transaction(session.store.db):
-            add_to_history(session, task, execution, is_comparable=True)
-            session.store.results.record(execution, reusable=False)
         return execution
 
     first = again(stored)

@@ -185,7 +185,7 @@ class _Inquiry:
             project, session = Project.at(self._session, self._states[state]), self._session
             self._planned[state] = (
                 project,
-                _prepared(project, self._name, Resolver(session.store.results, session.solve)),
+                _prepared(project, self._name, session.resolver()),
             )
         return self._planned[state]
 

@@ -12,7 +12,7 @@ from keyrun.execute.host import open_host
 from keyrun.local.session import Session
 from keyrun.model import contract
 from keyrun.model.environment import Environment, Root, packages_digest
-from keyrun.model.errors import MachineError
+from keyrun.model.errors import KeyrunError, MachineError
 from keyrun.model.units import GIB, format_size
 from keyrun.sandbox.capacity import machine_capacity
 from keyrun.sandbox.launcher import sandbox_owner
@@ -43,7 +43,7 @@ class Diagnosis:
 
 
 def doctor(session: Session) -> Diagnosis:
-    findings = [_git(), _store(session), _machine(), *_sandbox(session)]
+    findings = [_git(), _store(session), _machine(), *_sandbox(session), *_server()]
     return Diagnosis(all(finding.status != "failed" for finding in findings), findings)
 
 
@@ -66,6 +66,19 @@ def _store(session: Session) -> Finding:
     if free < GIB:
         return Finding("store", "warning", detail, "Free some space, or set KEYRUN_HOME to a larger disk.")
     return Finding("store", "ok", detail)
+
+
+def _server() -> list[Finding]:
+    if not os.environ.get("KEYRUN_SERVER"):
+        return []
+    from keyrun.remote.client import Client
+
+    try:
+        with closing(Client.from_environment()) as client:
+            token = client.get("/token")
+    except KeyrunError as error:
+        return [Finding("server", "warning", error.message, error.hint)]
+    return [Finding("server", "ok", f"{client.url}, as {token['name']} with the role {token['role']}")]
 
 
 def _machine() -> Finding:

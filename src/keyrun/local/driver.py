@@ -10,11 +10,11 @@ from keyrun.model.results import TaskRun, reuse
 from keyrun.model.task import Task
 from keyrun.plan.scheduler import Frontier
 from keyrun.store.blobs import BadBlob
-from keyrun.store.trees import EMPTY_TREE, check_tree
+from keyrun.store.trees import EMPTY_TREE
 
 if TYPE_CHECKING:
     from keyrun.diagnose.quarantine import Quarantine
-    from keyrun.local.misses import Misses
+    from keyrun.local.backlog import Backlog
 
 _MAX_PASSES = 4
 """A further pass is needed only when stored outputs are found damaged on their way into a sandbox."""
@@ -30,7 +30,7 @@ class Driver:
         self._lookup = lookup
         self._observer = observer
         self._jobs = jobs
-        self._misses: Misses | None = None
+        self._misses: Backlog | None = None
         self._ended: dict[str, TaskRun] = {}
 
     def drive(self) -> list[TaskRun]:
@@ -73,13 +73,12 @@ class Driver:
                 settle(self._look_up(names, outputs, earlier))
             if not (self._misses and self._misses.is_busy):
                 return repeat
-            for ended in self._misses.advance():
-                if ended.lost_inputs and may_repeat:
-                    repeat = True
-                else:
-                    task = self._judged(ended.task)
-                    settle([task])
-                    self._announce(task, ended.log_tail)
+            batch = list(self._misses.advance())
+            repeat |= may_repeat and any(ended.lost_inputs for ended in batch)
+            judged = [(self._judged(task), tail) for task, tail, lost in batch if not (lost and may_repeat)]
+            settle([task for task, _ in judged])
+            for task, log_tail in judged:
+                self._announce(task, log_tail)
 
     def _look_up(self, names: list[str], outputs: dict[str, Digest], earlier: dict[str, TaskRun]) -> list[TaskRun]:
         """Returns the tasks that need no execution, and queues the others."""
@@ -93,9 +92,9 @@ class Driver:
                 settled.append(reuse(task, key, hits[task.name], "hit"))
             else:
                 if self._misses is None:
-                    from keyrun.local.misses import Misses  # the sandbox costs an all-hit run nothing
-
-                    self._misses = Misses(self._project, self._tasks, self._lookup, self._observer, self._jobs)
+                    self._misses = self._session.open_backlog(
+                        self._project, self._tasks, self._lookup, self._observer, self._jobs
+                    )
                 self._misses.add(task, key, outputs)
         self._observer.hits(sum(task.task not in earlier for task in settled))
         return settled
@@ -103,7 +102,7 @@ class Driver:
     def _still_holds(self, task: TaskRun) -> bool:
         try:
             if task.outputs:
-                check_tree(self._session.store.blobs, task.outputs)
+                self._session.store.check_outputs(task.outputs)
         except BadBlob:
             return False
         return True

@@ -78,6 +78,8 @@ class Emitted:
         problem = None
         if REACH[own.level] > REACH[limit.level]:
             problem = f"is {own.level}, and its emitter only {limit.level}"
+        elif secrets := sorted(set(own.secrets) - set(limit.secrets)):
+            problem = f"has the secret {secrets[0]}, which its emitter does not"
         elif limit.level != "open" and (hosts := sorted(set(own.hosts) - set(limit.hosts))):
             problem = f"lists the host {hosts[0]}, which its emitter does not"
         elif limit.level != "open" and (dep := self._open_dependency(task, emitter, visible)):

@@ -87,7 +87,7 @@ class FailedLog(Failure):
 
 def failures(session: Session, run_id: str | None) -> Failures:
     run = find_run(session, run_id)
-    if run.status in ("RUNNING", "CANCELED"):
+    if run.status not in ("PASSED", "FAILED"):
         session.observer.warning(f"run {run.id} is {run.status.lower()}, so not every task has been judged")
     found = Failures([], [], [])
     lists = {

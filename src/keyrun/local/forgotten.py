@@ -2,17 +2,15 @@
 
 import json
 import time
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from keyrun.diagnose import undeclared
 from keyrun.diagnose.findings import Findings
-from keyrun.diagnose.undeclared import Trial
-from keyrun.execute.executor import Executor, Work
+from keyrun.execute.executor import Work
+from keyrun.execute.search import Search
 from keyrun.local.project import Project
-from keyrun.model.errors import Canceled, KeyrunError
-from keyrun.model.files import File, parents
+from keyrun.model.errors import KeyrunError
+from keyrun.model.files import parents
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.results import Execution
 from keyrun.model.task import Task, unsharded
@@ -23,7 +21,6 @@ from keyrun.plan.manifest import Manifest
 QUICK_S = 5
 """A task that failed sooner is always tried. A slower one only if its errors speak of something missing."""
 MAX_TASKS = 10
-MAX_TRIALS = 32
 MAX_FILES = 5000
 MAX_SIZE = 128 * MIB
 _TIME_FACTOR, _LEAST_S, _MOST_S = 3, 20, 300
@@ -41,13 +38,12 @@ class Finder:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._session = project.session
-        self._executor: Executor | None = None
+        self._trials = project.session.open_trials()
         self._tasks_left = MAX_TASKS
         self._deadline = time.monotonic() + _MOST_S
 
     def close(self) -> None:
-        if self._executor:
-            self._executor.close()
+        self._trials.close()
 
     def find(self, task: Task, execution: Execution, failure: Findings) -> Forgotten | None:
         if task.recipe.level not in ("sealed", "reproducible") or execution.failure_kind in (
@@ -60,7 +56,9 @@ class Finder:
         if execution.duration_s > QUICK_S and not undeclared.speaks_of_lack(failure):
             return None
         store = self._session.store
-        memo = digest_of(canonical_json(["forgotten", execution.key, self._project.tree, failure.first_error]))
+        memo = digest_of(
+            canonical_json(["forgotten", execution.key, store.results.origin, self._project.tree, failure.first_error])
+        )
         if known := store.recall(memo):
             paths, patterns = json.loads(known)
         else:
@@ -82,35 +80,13 @@ class Finder:
             return [], []
         named = undeclared.named_in(failure, outside)
         nearest = [outside[path] for path in _nearest_first(list(outside), named, manifest)[:MAX_FILES]]
-        spare = sorted(file.path for file in session.sources.fitting(nearest, project.tree, MAX_SIZE))
-        allowance = min(_MOST_S, max(_LEAST_S, _TIME_FACTOR * execution.duration_s))
+        spare = sorted(session.sources.fitting(nearest, project.tree, MAX_SIZE))
+        allowance = min(self._deadline - time.monotonic(), max(_LEAST_S, _TIME_FACTOR * execution.duration_s))
         session.observer.checking(task.name, "trying it with the files that it does not declare")
+        search = Search(failure, spare, sorted(set(named) & {file.path for file in spare}), allowance)
         work = Work(manifest, project.environment(task), task.kind, project.tree)
-        deadline, trials = min(self._deadline, time.monotonic() + allowance), 0
-
-        def attempt(paths: Sequence[str]) -> Trial | None:
-            nonlocal trials
-            trials += 1
-            if trials > MAX_TRIALS or (left_s := deadline - time.monotonic()) <= 0:
-                return None
-            # The first leaves time for a second, which tells a slow task from one that hangs.
-            return self._trial(work, [outside[path] for path in paths], left_s * (0.6 if trials == 1 else 1))
-
-        needed = undeclared.find(failure, spare, sorted(set(named) & set(spare)), attempt) if spare else []
+        needed = self._trials.search(task, work, search) if spare else []
         return (needed, undeclared.as_patterns(needed, outside)) if len(needed) <= _MAX_REPORTED else ([], [])
-
-    def _trial(self, work: Work, added: list[File], seconds: float) -> Trial:
-        session = self._session
-        if self._executor is None:
-            self._executor = Executor(
-                session.store, session.sources, session.new_objects, session.observer, session.cancel
-            )
-        recipe = work.manifest.recipe
-        recipe = recipe._replace(timeout_ms=min(recipe.timeout_ms, int(seconds * 1000) + 1))
-        trial = self._executor.try_with(replace(work, manifest=work.manifest._replace(recipe=recipe)), added)
-        if session.cancel.is_set():
-            raise Canceled
-        return trial
 
 
 def _nearest_first(paths: list[str], named: list[str], manifest: Manifest) -> list[str]:

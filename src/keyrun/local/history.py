@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from keyrun.admission.prices import Rates
 from keyrun.local.session import Session
 from keyrun.model.errors import UsageError, did_you_mean
 from keyrun.model.ids import GitId
-from keyrun.model.results import Execution, Status, TaskRun, count
+from keyrun.model.results import UNFINISHED, Execution, Status, TaskRun, count
 from keyrun.model.task import unsharded
 from keyrun.store.history import RunRecord
 
@@ -33,6 +34,8 @@ class RunDetail(RunSummary):
     tasks: list[TaskRun]
     vcpu_seconds: float
     """Processor time that its own executions used."""
+    usd: float
+    """That time at a server's default price."""
 
 
 def list_runs(session: Session, limit: int) -> Runs:
@@ -44,7 +47,12 @@ def show_run(session: Session, run_id: str | None) -> RunDetail:
     tasks = list(session.store.history.tasks(run).values())
     executions = (execution_of(session, task) for task in tasks if task.source == "ran")
     used = round(sum((execution.cpu_s for execution in executions if execution), 0.0), 3)
-    return RunDetail(**vars(_summary(session, run)), tasks=tasks, vcpu_seconds=used)
+    return RunDetail(
+        **vars(_summary(session, run)),
+        tasks=tasks,
+        vcpu_seconds=used,
+        usd=round(used * Rates().vcpu_hour_usd / 3600, 9),
+    )
 
 
 def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecord, TaskRun]:
@@ -59,7 +67,7 @@ def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecor
             failed = (each for each in shards if tasks[each].status == "FAILED")
             hint = f'Name one, such as "{next(failed, shards[0])}".'
             raise UsageError("unknown_task", f'task "{name}" ran in shards', hint)
-        if run.status == "RUNNING":
+        if run.status in UNFINISHED:
             raise UsageError("unknown_task", f'no task "{name}" has ended in run {run.id}', "It is still running.")
         hint = did_you_mean(name, tasks, f"Run it first, or see that run's tasks with `keyrun runs show {run.id}`.")
         raise UsageError("unknown_task", f'run {run.id} has no task "{name}"', hint)

@@ -56,11 +56,15 @@ def log_bytes(session: Session, name: str, run_id: str | None, lines: Lines) -> 
     except BadBlob as error:
         error.hint = "Make it again with `keyrun run --rerun TASK`."
         raise
-    return run.id, _between(blobs.chunks(execution.log), lines)
+    return run.id, between(blobs.chunks(execution.log), lines)
 
 
 def log_page(session: Session, name: str, run_id: str | None, lines: Lines, size: int = PAGE_SIZE) -> LogPage:
     run, chunks = log_bytes(session, name, run_id, lines)
+    return page_of(run, name, chunks, lines, size)
+
+
+def page_of(run: str, name: str, chunks: Iterable[bytes], lines: Lines, size: int) -> LogPage:
     data = b""
     for chunk in chunks:
         if len(data := data + chunk) > size:
@@ -72,7 +76,7 @@ def log_page(session: Session, name: str, run_id: str | None, lines: Lines, size
     return LogPage(run, name, data.decode(errors="replace"), f"{lines.first}:{lines.first + count - 1}", truncated)
 
 
-def _between(chunks: Iterable[bytes], lines: Lines) -> Iterator[bytes]:
+def between(chunks: Iterable[bytes], lines: Lines) -> Iterator[bytes]:
     """Never holds a whole line, which can be as long as the log."""
     line = 1
     for chunk in chunks:

@@ -8,11 +8,11 @@ from keyrun.local.project import Project
 from keyrun.model.ids import Digest, Key
 from keyrun.model.results import Reason, Result
 from keyrun.model.task import Task
+from keyrun.model.trust import WORKER_REVOKED
 from keyrun.plan.manifest import Manifest
 from keyrun.plan.scheduler import Frontier
 from keyrun.store.blobs import BadBlob
 from keyrun.store.history import Latest
-from keyrun.store.trees import EMPTY_TREE, check_tree
 
 
 class Lookup:
@@ -25,6 +25,8 @@ class Lookup:
         self._rerun = rerun
         self._passes_at_base = cache(passes_at_base)
         self._lost: dict[Key, Reason] = {}
+        self.needs_files = True
+        """Whether a server's result counts only once its files are here."""
 
     @cached_property
     def latest(self) -> dict[str, Latest]:
@@ -38,9 +40,12 @@ class Lookup:
         """By task name: the hits among these."""
         keyed = [(task, key) for task, key in keyed if self.may_reuse(task)]
         stored = self._store.results.look_up([key for _, key in keyed])
-        return {
+        hits = {
             task.name: stored[key] for task, key in keyed if key in stored and self._is_whole(task, key, stored[key])
         }
+        if len(hits) < len(keyed) and (lender := self._session.lender):
+            hits |= lender.results([each for each in keyed if each[0].name not in hits], with_files=self.needs_files)
+        return hits
 
     def follow_hits(self, tasks: Mapping[str, Task]) -> tuple[dict[str, Key], dict[str, Digest]]:
         """By task name: every key that is known without running anything, and the hits' outputs."""
@@ -81,8 +86,7 @@ class Lookup:
 
     def _is_whole(self, task: Task, key: Key, result: Result) -> bool:
         try:
-            if result.outputs != EMPTY_TREE:
-                check_tree(self._store.blobs, result.outputs)
+            self._store.check_outputs(result.outputs)
         except BadBlob as error:
             problem = "damaged" if error.damaged else "missing"
             self._session.observer.warning(f'the stored outputs of "{task.name}" are {problem}; it will run again')
@@ -95,7 +99,9 @@ class Lookup:
         if key in self._lost:
             return self._lost[key]
         if why := self._store.results.why_revoked(key):
-            return Reason("trust", task.name, f"an audit revoked its result: {why}")
+            return Reason("trust", task.name, why if why == WORKER_REVOKED else f"an audit revoked its result: {why}")
+        if self._store.results.passed_only_before_merging(key):
+            return Reason("trust", task.name, "it has passed only on the shared tier")
         if task.recipe.level == "declared" and (lapsed := self._lapsed(key)):
             return lapsed
         latest = self.latest.get(task.name)

@@ -7,19 +7,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
-from keyrun.db.connection import transaction
 from keyrun.execute.executor import Executor, Work
+from keyrun.execute.terms import Terms
+from keyrun.local.backlog import Ended, ranking
 from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
 from keyrun.local.tests import add_to_history
-from keyrun.model.errors import Canceled, KeyrunError, MachineError
+from keyrun.model.errors import PASSING_FAULTS, Canceled, KeyrunError, MachineError
 from keyrun.model.ids import Digest, Key
 from keyrun.model.observer import Observer
-from keyrun.model.results import Execution, Reason, Source, Status, TaskRun, reuse
+from keyrun.model.results import Execution, Reason, Source, TaskRun, executed, reuse, untested
 from keyrun.model.task import Task
-from keyrun.plan.scheduler import Queue, priorities
+from keyrun.plan.scheduler import Queue, split_by_order
 from keyrun.sandbox.capacity import machine_capacity
 from keyrun.store.blobs import BadBlob
 from keyrun.store.disk import as_machine_error
@@ -28,21 +28,6 @@ from keyrun.store.locks import FileLock
 _POLL_S = 0.05
 _TAIL_BYTES = 16 << 10
 _MACHINE_PAUSES_S = (0.25, 1)
-_PASSING_FAULTS = (
-    "sandbox_failed",
-    "host_out_of_memory",
-    "toolchain_changed",
-    "toolchain_unavailable",
-    "image_unavailable",
-)
-"""Others, such as a file that was never fetched, need a person."""
-_STATUSES: dict[str, Status] = {
-    "passed": "PASSED",
-    "flaky": "PASSED",
-    "code": "FAILED",
-    "machine": "FAILED",
-    "canceled": "CANCELED",
-}
 
 
 @dataclass
@@ -53,13 +38,6 @@ class _Miss:
     reasons: tuple[Reason, ...]
     since: float = field(default_factory=time.time)
     claim: FileLock | None = None
-
-
-class Ended(NamedTuple):
-    task: TaskRun
-    log_tail: bytes = b""
-    lost_inputs: bool = False
-    """It could not start, because a dependency's stored outputs turned out to be gone."""
 
 
 class Misses:
@@ -79,11 +57,7 @@ class Misses:
         capacity = capacity._replace(cpus=jobs or capacity.cpus)
         self._queue = Queue(capacity)
         self._workers = ThreadPoolExecutor(capacity.cpus, "task")
-        records = store.tests.of_tasks(session.clone)
-        chances = {name: record.recent_failures / (record.recent_runs + 1) for name, record in records.items()}
-        chances |= {name: 1.0 for name, latest in lookup.latest.items() if latest.failed}
-        durations = {name: latest.duration_s for name, latest in lookup.latest.items() if latest.duration_s}
-        self._rank = partial(priorities, tasks, chances, durations)
+        self._rank = ranking(tasks, store.tests.of_tasks(session.clone), lookup.latest)
         self._priorities = self._rank()
         self._misses: dict[str, _Miss] = {}
         self._running: set[str] = set()
@@ -121,7 +95,7 @@ class Misses:
 
     def unstarted(self) -> Iterator[TaskRun]:
         for miss in self._misses.values():
-            yield TaskRun(miss.task.name, miss.task.kind, "CANCELED", None, miss.key, False, miss.reasons, "canceled")
+            yield untested(miss.task, miss.key, miss.reasons, "canceled")
 
     def close(self) -> None:
         if self._running:
@@ -134,18 +108,18 @@ class Misses:
         self._store.keep_git_objects(self._session.new_objects, self._session.objects.structure_read())
 
     def _queue_unheld(self) -> None:
-        # Only what is on its way holds others back, so tasks that name each other cannot wait for ever.
-        held, self._held = sorted(self._held, key=lambda name: bool(self._misses[name].task.after)), []
-        under_way = self._misses.keys() - set(held) if held else set()
-        for name in held:
-            if under_way.isdisjoint(self._misses[name].task.after):
-                self._queue.add(self._misses[name].task, self._priorities[name])
-                under_way.add(name)
-            else:
-                self._held.append(name)
+        held = [self._misses[name].task for name in self._held]
+        ready, self._held = split_by_order(held, self._misses.keys() - set(self._held) if held else ())
+        for name in ready:
+            self._queue.add(self._misses[name].task, self._priorities[name])
 
     def _start(self, miss: _Miss) -> Ended | None:
         name = miss.task.name
+        if miss.task.recipe.secrets:
+            self._leave(miss)
+            why = "it has secrets, which only a server releases, after a merge"
+            skipped = untested(miss.task, miss.key, miss.reasons, "never_ran", why)
+            return Ended(skipped)
         if self._lookup.may_reuse(miss.task):
             miss.claim = self._store.claim(miss.key)
             if miss.claim is None:
@@ -166,7 +140,9 @@ class Misses:
     def _execute(self, miss: _Miss) -> Execution:
         """On a worker's thread. An open task may have changed the world, so it is never run again unasked."""
         name, cancel = miss.task.name, self._session.cancel
-        execute = partial(self._executor.execute, miss.work, partial(self._observer.test_failed, name))
+        execute = partial(
+            self._executor.execute, miss.work, Terms(on_failing_test=partial(self._observer.test_failed, name))
+        )
         for pause_s in _MACHINE_PAUSES_S if miss.task.recipe.level != "open" else ():
             try:
                 execution = execute()
@@ -174,7 +150,7 @@ class Misses:
                     return execution
                 why = execution.message
             except MachineError as error:
-                if error.code not in _PASSING_FAULTS:
+                if error.code not in PASSING_FAULTS:
                     raise
                 why = error.message
             self._session.observer.warning(f'"{name}" will be tried again: {why}')
@@ -193,19 +169,18 @@ class Misses:
     def _finish(self, name: str, future: Future[Execution]) -> Ended:
         miss = self._misses[name]
         self._running.remove(name)
-        unjudged = TaskRun(name, miss.task.kind, "CANCELED", None, miss.key, False, miss.reasons, "canceled")
         try:
             execution = future.result()
-            with transaction(self._store.db):
+            with self._store.db.transaction():
                 add_to_history(self._session, name, execution, is_comparable=miss.task.recipe.level != "open")
                 flaky = self._store.results.record(execution, reusable=miss.task.recipe.level != "open")
             return self._ended(miss, execution, "ran", flaky)
         except Canceled:
-            return Ended(unjudged)
+            return Ended(untested(miss.task, miss.key, miss.reasons, "canceled"))
         except (KeyrunError, OSError) as error:
             cause = error if isinstance(error, KeyrunError) else as_machine_error(error, self._store.settings.home)
             message = f"{cause.message}. {cause.hint}".encode(errors="backslashreplace").decode()
-            failed = unjudged._replace(status="FAILED", verdict="machine", failure_kind="MACHINE", message=message)
+            failed = untested(miss.task, miss.key, miss.reasons, "machine", message)
             return Ended(failed, lost_inputs=isinstance(error, BadBlob))
         finally:
             self._leave(miss)
@@ -217,20 +192,5 @@ class Misses:
             miss.claim.release()
 
     def _ended(self, miss: _Miss, execution: Execution, source: Source, flaky: bool) -> Ended:
-        status = _STATUSES[execution.verdict]
-        task = TaskRun(
-            task=miss.task.name,
-            kind=miss.task.kind,
-            status=status,
-            source=source,
-            key=miss.key,
-            flaky=flaky,
-            reasons=miss.reasons,
-            verdict="flaky" if flaky and execution.verdict in ("passed", "code") else execution.verdict,
-            failure_kind=execution.failure_kind,
-            message=execution.message,
-            execution=execution.id,
-            outputs=execution.outputs,
-            duration_s=execution.duration_s,
-        )
-        return Ended(task, self._store.blobs.tail(execution.log, _TAIL_BYTES) if status == "FAILED" else b"")
+        task = executed(miss.task, execution, source, flaky, miss.reasons)
+        return Ended(task, self._store.blobs.tail(execution.log, _TAIL_BYTES) if task.status == "FAILED" else b"")

@@ -9,6 +9,7 @@ from keyrun.local.history import find_task, never_executed
 from keyrun.local.session import Session
 from keyrun.model.errors import UsageError
 from keyrun.model.files import FOLDER, is_within, path_bytes
+from keyrun.model.ids import Digest
 from keyrun.store.folders import remove_tree, walk, write_files
 from keyrun.store.trees import read_tree
 
@@ -26,12 +27,16 @@ class Outputs:
 
 
 def write_outputs(session: Session, name: str, run_id: str | None, to: str) -> Outputs:
-    """Each output replaces what was at its path, and only once all of them have been checked."""
     run, task = find_task(session, name, run_id)
     if task.outputs is None:
         raise never_executed(run, task, "outputs")
+    return place_outputs(session, run.id, task.task, task.outputs, to)
+
+
+def place_outputs(session: Session, run_id: str, task: str, tree: Digest, to: str) -> Outputs:
+    """Each output replaces what was at its path, and only once all of them have been checked."""
     blobs = session.store.blobs
-    files = read_tree(blobs, task.outputs)
+    files = read_tree(blobs, tree)
     paths = {file.path for file in files}
     roots = sorted(path for path in paths if path.rpartition("/")[0] not in paths)
     to = os.path.realpath(os.path.join(session.folder, to))
@@ -57,7 +62,7 @@ def write_outputs(session: Session, name: str, run_id: str | None, to: str) -> O
         remove_tree(staging)
     removed = sorted(os.path.relpath(path, to) for path in replaced if not os.path.lexists(path))
     leaves = [file for file in files if file.mode != FOLDER]
-    return Outputs(run.id, task.task, to, roots, len(leaves), sum(file.size for file in leaves), removed)
+    return Outputs(run_id, task, to, roots, len(leaves), sum(file.size for file in leaves), removed)
 
 
 def _files_in(folder: str) -> list[str]:

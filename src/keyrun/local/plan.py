@@ -37,6 +37,7 @@ def plan(session: Session, targets: Sequence[str], *, rev: str | None, base: str
     selected = Selected(session, targets, rev, base)
     project, tasks = selected.project, selected.tasks
     lookup = Lookup(project, passes_at_base=selected.passes_at_base)
+    lookup.needs_files = False
     keys, outputs = selected.follow_hits(lookup)
 
     planned = []

@@ -1,8 +1,6 @@
 """One tree of the repository, with its definitions and the keys that follow from them."""
 
 import glob
-import os
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -15,9 +13,9 @@ from keyrun.model.files import FOLDER, SUBMODULE, File, Selection, join, parents
 from keyrun.model.ids import Digest, Fingerprint, GitId, Key
 from keyrun.model.task import Definitions, Needs, Patterns, Task
 from keyrun.plan import manifest
-from keyrun.plan.inputs import Selector, blob_id, blob_object, folders_read
+from keyrun.plan.inputs import Selector, folders_read
 from keyrun.plan.manifest import EnvironmentId, Manifest
-from keyrun.store.folders import write_atomically
+from keyrun.store.loose import write_git_blob
 from keyrun.toolchains import lock
 from keyrun.toolchains.resolve import Resolver
 
@@ -192,11 +190,7 @@ class Project:
     def write_generated(self, task: Task) -> None:
         """Makes its generated inputs git objects, as uncommitted files are, so that the manifest alone finds them."""
         for _, text in task.inputs.generated:
-            git_id = blob_id(text, len(self.tree))
-            path = f"{self.session.new_objects}/{git_id[:2]}/{git_id[2:]}"
-            if not os.path.exists(path):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                write_atomically(path, zlib.compress(blob_object(text), 1))
+            write_git_blob(self.session.new_objects, text, len(self.tree))
 
     def _refuse_ignored_files(self) -> None:
         """Discovered tasks must not run in place of those that the user wrote."""

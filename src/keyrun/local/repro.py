@@ -15,6 +15,7 @@ from keyrun.model.environment import Environment
 from keyrun.model.errors import UsageError, did_you_mean
 from keyrun.model.ids import Key
 from keyrun.plan.manifest import Manifest
+from keyrun.source.files import SourceFiles
 from keyrun.toolchains import host
 
 
@@ -29,6 +30,10 @@ def repro(session: Session, name: str, run_id: str | None, command: Sequence[str
     """A task that has never run is taken from the working tree."""
     has_run = run_id or session.store.history.latest_run_of(session.checkout, name)
     work = _as_it_ran(session, name, run_id) if has_run else _as_it_would_run(session, name)
+    return enter(session, session.sources, name, work, command, stdout)
+
+
+def enter(session: Session, sources: SourceFiles, name: str, work: Work, command: Sequence[str], stdout: int) -> Repro:
     root = work.environment.root
     if root.kind == "host" and host.fingerprint(root.host_paths) != root.digest:
         session.observer.warning("this host's tools have changed since the task ran")
@@ -37,9 +42,7 @@ def repro(session: Session, name: str, run_id: str | None, command: Sequence[str
         command = ("sh",) if root.kind == "oci" else ("bash", "--norc")
         extra_env = {"PS1": "repro:$PWD$ ", "TERM": os.environ.get("TERM", "xterm")}
         session.observer.entering(name, work.manifest.recipe.command)
-    with closing(
-        Executor(session.store, session.sources, session.new_objects, session.observer, session.cancel)
-    ) as executor:
+    with closing(Executor(session.store, sources, session.new_objects, session.observer, session.cancel)) as executor:
         try:
             return Repro(name, work.manifest.key, executor.attach(work, command, extra_env, stdout))
         except CannotStart as error:

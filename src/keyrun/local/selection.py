@@ -12,7 +12,6 @@ from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.ids import Digest, GitId, Key
 from keyrun.model.task import Task, unsharded
 from keyrun.plan import graph
-from keyrun.toolchains.resolve import Resolver
 
 if TYPE_CHECKING:
     from keyrun.local.emitted import Emitted
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 class Selected:
     def __init__(self, session: Session, targets: Sequence[str], rev: str | None, base: str | None) -> None:
         self.project = project = Project.open(session, rev)
-        self._resolver = Resolver(session.store.results, session.solve)
+        self._resolver = session.resolver()
         defined = project.definitions.tasks
         always, if_affected, self._sought = graph.resolve_targets(project.definitions, targets)
         self._unmatched = set(self._sought)

@@ -3,22 +3,31 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from keyrun.db.connection import set_aside_if_damaged
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
 from keyrun.model.environment import Package
 from keyrun.model.observer import Observer
+from keyrun.model.task import Task
 from keyrun.source.files import SourceFiles
 from keyrun.source.objects import Objects
 from keyrun.source.repository import Repository
 from keyrun.store.disk import as_machine_error
 from keyrun.store.settings import read_settings
 from keyrun.store.store import RECORDS, Store
+from keyrun.toolchains.resolve import Resolver
+
+if TYPE_CHECKING:
+    from keyrun.local.backlog import Backlog
+    from keyrun.local.borrowed import Lender
+    from keyrun.local.lookup import Lookup
+    from keyrun.local.project import Project
+    from keyrun.local.trials import Trials
 
 T = TypeVar("T")
 
@@ -67,6 +76,30 @@ class Session:
     def surroundings(self) -> Surroundings:
         return Surroundings(self.objects, self.sources, self.store.settings.cache, self.loader.memory)
 
+    @cached_property
+    def lender(self) -> "Lender | None":
+        """The server whose results this machine reads."""
+        if not (os.environ.get("KEYRUN_SERVER") and os.environ.get("KEYRUN_TOKEN")):
+            return None
+        from keyrun.local.borrowed import Lender
+
+        return Lender(self)
+
+    def resolver(self) -> Resolver:
+        return Resolver(self.store.results, self.solve)
+
+    def open_backlog(
+        self, project: "Project", tasks: Mapping[str, Task], lookup: "Lookup", observer: Observer, jobs: int | None
+    ) -> "Backlog":
+        from keyrun.local.misses import Misses  # the sandbox costs an all-hit run nothing
+
+        return Misses(project, tasks, lookup, observer, jobs)
+
+    def open_trials(self) -> "Trials":
+        from keyrun.local.trials import LocalTrials
+
+        return LocalTrials(self)
+
     def interrupt(self) -> None:
         self.interrupted.set()
         self.cancel.set()
@@ -85,6 +118,8 @@ class Session:
     def close(self) -> None:
         if "objects" in vars(self):
             self.objects.close()
+        if lender := vars(self).get("lender"):
+            lender.close()
 
 
 def in_session(folder: str, observer: Observer, operation: Callable[[Session], T]) -> T:

@@ -31,9 +31,9 @@ class Tests:
     tests: list[ListedTest]
 
 
-def list_tests(session: Session, *, flaky: bool, order: Order, limit: int | None) -> Tests:
-    repository = session.repository
-    quarantine = Project.open(session, None if repository.worktree else "HEAD").quarantine
+def list_tests(session: Session, *, flaky: bool, order: Order, limit: int | None, rev: str = "HEAD") -> Tests:
+    """`rev` gives the quarantine where there is no working tree."""
+    quarantine = Project.open(session, None if session.repository.worktree else rev).quarantine
     tests = [
         ListedTest(
             r.test_id, r.task, r.runs, r.failures, r.flakes, r.flaky_score, r.duration_s, r.test_id in quarantine

@@ -40,6 +40,16 @@ class MachineError(KeyrunError):
     exit_status = 3
 
 
+PASSING_FAULTS = (
+    "sandbox_failed",
+    "host_out_of_memory",
+    "toolchain_changed",
+    "toolchain_unavailable",
+    "image_unavailable",
+)
+"""Codes of machine errors that are worth another try. Others, such as a file that was never fetched, need a person."""
+
+
 class Canceled(Exception):
     """The work was stopped on request."""
 

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 from keyrun.model.ids import Digest, Key
 from keyrun.model.task import Task
 
-Status = Literal["RUNNING", "PASSED", "FAILED", "SKIPPED", "CANCELED"]
+Status = Literal["QUEUED", "RUNNING", "HELD", "PASSED", "FAILED", "SKIPPED", "CANCELED"]
+UNFINISHED: tuple[Status, ...] = ("QUEUED", "RUNNING", "HELD")
 Source = Literal["hit", "joined", "ran"]
 Verdict = Literal["passed", "code", "flaky", "pre_existing", "machine", "never_ran", "canceled"]
 FailureKind = Literal[
@@ -27,7 +28,6 @@ ReasonKind = Literal[
     "uncached",
 ]
 
-LOCAL_TIER = "local"
 UNPINNED_REUSE_S = 24 * 3600
 """How long a pass holds that fetched something which no checksum in its inputs pins."""
 
@@ -85,6 +85,16 @@ class Execution(NamedTuple):
     def is_reusable(self) -> bool:
         return self.outputs is not None and self.expires_at != self.started_at
 
+    @property
+    def blobs(self) -> list[Digest]:
+        """All but its trees."""
+        named = (Digest(self.key), self.environment, self.log, self.envelope, self.fetches, self.findings)
+        return list(filter(None, named))
+
+    @property
+    def trees(self) -> list[Digest]:
+        return list(filter(None, (self.outputs, self.reports)))
+
 
 class Result(NamedTuple):
     """A pass that may be reused."""
@@ -127,6 +137,43 @@ def reuse(task: Task, key: Key, result: Result, source: Source, reasons: tuple[R
     execution, outputs, flaky = result
     verdict: Verdict = "flaky" if flaky else "passed"
     return TaskRun(task.name, task.kind, "PASSED", source, key, flaky, reasons, verdict, None, None, execution, outputs)
+
+
+_STATUSES: dict[str, Status] = {"passed": "PASSED", "flaky": "PASSED", "canceled": "CANCELED"}
+
+
+def executed(task: Task, execution: Execution, source: Source, flaky: bool, reasons: tuple[Reason, ...]) -> TaskRun:
+    return TaskRun(
+        task=task.name,
+        kind=task.kind,
+        status=_STATUSES.get(execution.verdict, "FAILED"),
+        source=source,
+        key=execution.key,
+        flaky=flaky,
+        reasons=reasons,
+        verdict="flaky" if flaky and execution.verdict in ("passed", "code") else execution.verdict,
+        failure_kind=execution.failure_kind,
+        message=execution.message,
+        execution=execution.id,
+        outputs=execution.outputs,
+        duration_s=execution.duration_s,
+    )
+
+
+def untested(task: Task, key: Key, reasons: tuple[Reason, ...], verdict: Verdict, why: str | None = None) -> TaskRun:
+    """The verdict is `canceled`, `never_ran` or `machine`."""
+    if verdict == "machine":
+        return TaskRun(task.name, task.kind, "FAILED", None, key, False, reasons, verdict, "MACHINE", why)
+    status: Status = "CANCELED" if verdict == "canceled" else "SKIPPED"
+    return TaskRun(task.name, task.kind, status, None, key, False, reasons, verdict, None, why)
+
+
+def exit_status(status: Status, tasks: Sequence[TaskRun]) -> int:
+    if status == "FAILED":
+        verdicts = {task.verdict for task in tasks if task.status == "FAILED"}
+        # With no failure, a task was refused its secrets.
+        return 1 if verdicts - {"machine"} else 3 if verdicts else 2
+    return {"PASSED": 0, "HELD": 4}.get(status, 130)
 
 
 def count(tasks: Sequence[TaskRun]) -> dict[str, int]:

@@ -11,6 +11,8 @@ Level = Literal["sealed", "declared", "open", "reproducible"]
 REACH: dict[Level, int] = {"reproducible": 0, "sealed": 0, "declared": 1, "open": 2}
 Cache = Literal["go-build", "sccache", "ccache"]
 Kind = Literal["build", "test", "lint"]
+SECRET_NAME = r"(?!(?:LD_|KEYRUN_|GLIBC_|GCONV_)|(?:PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CI)$)[A-Z][A-Z0-9_]{0,99}"
+SECRET_NAME_HINT = "Use capitals, digits and _, such as DEPLOY_TOKEN, and no name that the sandbox or the loader sets."
 
 
 class Service(NamedTuple):
@@ -40,6 +42,8 @@ class Recipe(NamedTuple):
     emits: str = ""
     machine_exit_codes: tuple[int, ...] = ()
     """Those by which the command says that the machine failed."""
+    gpus: int = 0
+    secrets: tuple[str, ...] = ()
 
 
 class Patterns(NamedTuple):

@@ -1,7 +1,7 @@
 """Which task may be looked up next, and which miss gets the machine. It starts nothing itself."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from keyrun.model.task import Task
@@ -33,6 +33,21 @@ def priorities(
             path_after[dep] = max(path_after[dep], path)
             urgency[dep] = max(urgency[dep], urgency[task.name])
     return ranked
+
+
+def split_by_order(tasks: Iterable[Task], under_way: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Returns the misses that may be queued, and those that come `after` another.
+
+    Only what is on its way holds others back, so tasks that name each other cannot wait for ever.
+    """
+    ahead, ready, held = set(under_way), [], []
+    for task in sorted(tasks, key=lambda task: bool(task.after)):
+        if ahead.isdisjoint(task.after):
+            ready.append(task.name)
+            ahead.add(task.name)
+        else:
+            held.append(task.name)
+    return ready, held
 
 
 class Frontier:

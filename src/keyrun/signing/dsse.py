@@ -38,6 +38,14 @@ def verify(envelope: bytes, public_key: bytes) -> dict[str, Any]:
     return dict(json.loads(payload))
 
 
+def key_id_of(envelope: bytes) -> str:
+    """The key that it claims to be signed with. Empty if it names none."""
+    try:
+        return str(json.loads(envelope)["signatures"][0]["keyid"])
+    except (ValueError, LookupError, TypeError):
+        return ""
+
+
 def _signed_bytes(payload: bytes) -> bytes:
     kind = PAYLOAD_TYPE.encode()
     return b"DSSEv1 %d %b %d %b" % (len(kind), kind, len(payload), payload)

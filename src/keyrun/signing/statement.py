@@ -1,14 +1,17 @@
 """What the host attests about an execution."""
 
 from keyrun.model.results import Execution
+from keyrun.model.trust import Origin
 
 PREDICATE_TYPE = "urn:keyrun:result:v1"
 
 
-def statement(execution: Execution, tier: str) -> dict[str, object]:
+def statement(execution: Execution, origin: Origin, *, is_mixed_host: bool = False) -> dict[str, object]:
     subjects = {"manifest": execution.key, "outputs": execution.outputs, "log": execution.log}
     subjects["fetches"] = execution.fetches
-    predicate = execution._asdict() | {"tier": tier, "isolation": "namespaces"}
+    predicate = execution._asdict() | {"tier": origin.tier, "isolation": "namespaces"}
+    if origin.repository:
+        predicate |= {"repository": origin.repository, "scope": origin.scope, "mixed_host": is_mixed_host}
     del predicate["envelope"]
     for name in ("fetches", "expires_at", "findings"):  # so that what was signed before they existed still holds
         if predicate[name] is None:
@@ -19,3 +22,7 @@ def statement(execution: Execution, tier: str) -> dict[str, object]:
         "predicateType": PREDICATE_TYPE,
         "predicate": predicate,
     }
+
+
+def attests(signed: dict[str, object], execution: Execution, origin: Origin) -> bool:
+    return any(signed == statement(execution, origin, is_mixed_host=mixed) for mixed in (False, True))

@@ -27,10 +27,17 @@ def git_environment() -> dict[str, str]:
 
 
 def run_git(
-    args: Sequence[str], cwd: str, env: Mapping[str, str], stdin: bytes = b"", ok: Sequence[int] = (0,)
+    args: Sequence[str],
+    cwd: str,
+    env: Mapping[str, str],
+    stdin: bytes = b"",
+    ok: Sequence[int] = (0,),
+    timeout_s: float | None = None,
 ) -> bytes:
     try:
-        done = subprocess.run(["git", *args], cwd=cwd, env=env, input=stdin, capture_output=True)
+        done = subprocess.run(["git", *args], cwd=cwd, env=env, input=stdin, capture_output=True, timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        raise GitFailed(args[0], b"it did not end in time") from None
     except FileNotFoundError:
         raise MachineError("no_git", "git is not installed", "Install git 2.34 or later.") from None
     if done.returncode not in ok:
@@ -95,3 +102,12 @@ class Repository:
         asked = b"".join(b"./%b\0./%b/\0" % (path_bytes(path), path_bytes(path)) for path in paths)
         answer = self.git("check-ignore", "--no-index", "-z", "--stdin", stdin=asked, ok=(0, 1, 128))
         return {path_text(path)[2:].rstrip("/") for path in answer.split(b"\0") if path}
+
+
+def open_bare(folder: str, id_length: int) -> Repository:
+    """It is made if it is not there. The caller keeps others from making it at the same time."""
+    if not os.path.exists(os.path.join(folder, "objects", "pack")):
+        os.makedirs(folder, exist_ok=True)
+        hashing = f"--object-format={'sha1' if id_length == 40 else 'sha256'}"
+        run_git(["init", "--quiet", "--bare", "--template=", hashing], folder, git_environment())
+    return Repository(folder)

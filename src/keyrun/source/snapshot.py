@@ -24,7 +24,7 @@ _CONFIG = {
     "core.untrackedCache": "false",
     "core.bigFileThreshold": "512g",  # larger files would be packed, and only loose objects are kept
 }
-_IDENTITY = {
+IDENTITY = {
     f"GIT_{role}_{field}": value
     for role in ("AUTHOR", "COMMITTER")
     for field, value in (("NAME", "keyrun"), ("EMAIL", "keyrun@localhost"), ("DATE", f"{FILE_TIME} +0000"))
@@ -55,7 +55,7 @@ class _Snapshot:
             shutil.copyfile(real_index, index)
             os.utime(index, ns=(written, written))
         first = int(repository.env.get("GIT_CONFIG_COUNT") or 0)
-        self._env = _IDENTITY | {
+        self._env = IDENTITY | {
             "GIT_INDEX_FILE": index,
             "GIT_OBJECT_DIRECTORY": new_objects,
             "GIT_ALTERNATE_OBJECT_DIRECTORIES": alternates([os.path.join(repository.common_dir, "objects")]),

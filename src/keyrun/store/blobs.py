@@ -105,6 +105,13 @@ class Blobs:
                 pass
             os.utime(self.path(digest), FIXED_TIMES)
 
+    def keep(self, digest: Digest) -> bool:
+        """Returns whether it is here, and if so keeps it from eviction for as long as this session lives."""
+        try:
+            return Blobs._reuse(self, digest, os.stat(self.path(digest)).st_size)
+        except FileNotFoundError:
+            return False
+
     def is_sound(self, digest: str) -> bool:
         """Reads all of it."""
         try:
@@ -144,6 +151,10 @@ class Blobs:
 
     def contents(self, files: Sequence[File]) -> Generator[Iterable[bytes], None, None]:
         return (self.chunks(file.content) for file in files)
+
+    def delete(self, digest: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self.path(digest))
 
     def _publish(self, fd: int, path: str | bytes, digest: Digest, size: int) -> None:
         os.utime(fd, FIXED_TIMES)

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from keyrun.db.connection import transaction
 from keyrun.model.ids import Digest
 from keyrun.store.blobs import BadBlob
 from keyrun.store.caches import CacheCopy, cache_copies
@@ -72,7 +71,7 @@ def evict(store: Store, max_size: int, *, keep_own: bool) -> Eviction:
                     size += sizes[digest]
                 else:
                     os.unlink(store.blobs.path(digest))
-        with transaction(store.db):
+        with store.db.transaction():
             store.db.executemany("UPDATE executions SET evicted = 1 WHERE id = ?", executions)
             store.db.execute("DELETE FROM results WHERE execution IN (SELECT id FROM executions WHERE evicted)")
             store.db.execute(

@@ -2,11 +2,11 @@
 
 import json
 import os
-import sqlite3
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from keyrun.db.protocol import Records
 from keyrun.model.ids import GitId, Key
 from keyrun.model.results import Blame, Reason, Status, TaskRun
 from keyrun.model.task import Kind
@@ -17,6 +17,7 @@ RUNS_KEPT = 200
 
 _RUN_COLUMNS = "number, id, commit_id, tree, targets, status, counts, started_at, duration_s, session"
 _TASK_COLUMNS = ", ".join(TaskRun._fields)
+_TASK_UPDATES = ", ".join(f"{name} = excluded.{name}" for name in TaskRun._fields[1:])
 _REASONS = TaskRun._fields.index("reasons")
 
 
@@ -48,7 +49,7 @@ class Use(NamedTuple):
 
 
 class History:
-    def __init__(self, db: sqlite3.Connection, is_alive: Callable[[str], bool]) -> None:
+    def __init__(self, db: Records, is_alive: Callable[[str], bool]) -> None:
         self._db = db
         self._is_alive = is_alive
 
@@ -56,17 +57,18 @@ class History:
         self, checkout: str, session: str, commit: GitId | None, tree: GitId, targets: Sequence[str]
     ) -> RunRecord:
         run_id, now = f"r-{os.urandom(5).hex()}", time.time()
-        cursor = self._db.execute(
+        self._db.execute(
             """INSERT INTO runs (id, checkout, session, commit_id, tree, targets, status, started_at)
                VALUES (?, ?, ?, ?, ?, ?, 'RUNNING', ?)""",
             (run_id, checkout, session, commit, tree, json.dumps(targets), now),
         )
-        assert cursor.lastrowid is not None
-        return RunRecord(cursor.lastrowid, run_id, commit, tree, list(targets), "RUNNING", None, now, None)
+        (number,) = self._db.execute("SELECT number FROM runs WHERE id = ?", (run_id,)).fetchone()
+        return RunRecord(number, run_id, commit, tree, list(targets), "RUNNING", None, now, None)
 
     def add_tasks(self, run: RunRecord, tasks: Sequence[TaskRun]) -> None:
         self._db.executemany(
-            f"INSERT OR REPLACE INTO run_tasks (run, {_TASK_COLUMNS}) VALUES (?{', ?' * len(TaskRun._fields)})",
+            f"""INSERT INTO run_tasks (run, {_TASK_COLUMNS}) VALUES (?{", ?" * len(TaskRun._fields)})
+                ON CONFLICT (run, task) DO UPDATE SET {_TASK_UPDATES}""",
             [(run.number, *task[:_REASONS], _encode(task.reasons), *task[_REASONS + 1 :]) for task in tasks],
         )
 
@@ -78,11 +80,13 @@ class History:
             [(checkout, task.task, task.key, task.failure_kind is not None, task.duration_s) for task in tasks],
         )
 
-    def end(self, checkout: str, run: RunRecord, status: Status, counts: Mapping[str, int]) -> None:
+    def end(self, run: RunRecord, status: Status, counts: Mapping[str, int]) -> None:
         self._db.execute(
             "UPDATE runs SET status = ?, counts = ?, duration_s = ? WHERE number = ?",
             (status, json.dumps(counts), time.time() - run.started_at, run.number),
         )
+
+    def forget_old(self, checkout: str) -> None:
         query = "SELECT number, session, started_at FROM runs WHERE checkout = ? ORDER BY number DESC LIMIT -1 OFFSET ?"
         for number, session, started_at in self._db.execute(query, (checkout, RUNS_KEPT)).fetchall():
             if not self._is_alive(session):
@@ -115,8 +119,9 @@ class History:
         row = self._db.execute(query, (checkout, task)).fetchone()
         return self._run(row) if row else None
 
-    def tasks(self, run: RunRecord) -> dict[str, TaskRun]:
-        rows = self._db.execute(f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ?", (run.number,))
+    def tasks(self, run: RunRecord, *, with_hits: bool = True) -> dict[str, TaskRun]:
+        which = "run = ?" if with_hits else "run = ? AND coalesce(source, '') != 'hit'"
+        rows = self._db.execute(f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE {which} ORDER BY task", (run.number,))
         return {task.task: task for task in map(_task, rows)}
 
     def task(self, run: RunRecord, name: str) -> TaskRun:

@@ -13,7 +13,12 @@ _SEED_SIZE = 32
 
 
 def local_signer(store: Store, observer: Observer) -> Signer:
-    path = os.path.join(store.settings.home, "signing.key")
+    signer = signer_at(os.path.join(store.settings.home, "signing.key"), observer)
+    store.results.trust(signer.key_id, signer.public_key)
+    return signer
+
+
+def signer_at(path: str, observer: Observer) -> Signer:
     with FileLock.take(path + ".lock"):
         seed = None
         with suppress(FileNotFoundError), open(path, "rb") as stream:
@@ -23,6 +28,4 @@ def local_signer(store: Store, observer: Observer) -> Signer:
                 observer.warning(f"{path} was damaged; results are signed with a new key from now on")
             seed = os.urandom(_SEED_SIZE)
             write_atomically(path, seed, 0o600)
-    signer = Signer(seed)
-    store.results.trust(signer.key_id, signer.public_key)
-    return signer
+    return Signer(seed)

@@ -8,11 +8,13 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Self
 
-from keyrun.db.connection import connect, transaction
-from keyrun.model.ids import Key
+from keyrun.db.connection import connect
+from keyrun.db.protocol import Records
+from keyrun.model.ids import Digest, Key
+from keyrun.model.trust import LOCAL, Origin
 from keyrun.store.blobs import Blobs
 from keyrun.store.folders import make_state_folder, remove_tree, write_atomically
 from keyrun.store.history import History
@@ -21,13 +23,14 @@ from keyrun.store.results import Results
 from keyrun.store.sealed import SealedFolders
 from keyrun.store.settings import Settings
 from keyrun.store.tests import TestHistory
+from keyrun.store.trees import EMPTY_TREE, check_tree
 
 RECORDS = "records.db"
 _DIGEST_SIZE = 32
 
 
 class Store:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, origin: Origin = LOCAL) -> None:
         self.settings = settings
         make_state_folder(settings.home)
         self.sessions, self.claims, self.memos, self.git_objects = map(
@@ -35,13 +38,14 @@ class Store:
         )
         self.downloads, self.caches = map(self._folder, ("downloads", "caches"))
         self.layers = SealedFolders(self._folder("layers"))
-        self.db = connect(os.path.join(settings.home, RECORDS))
+        self._cleanup = ExitStack()
+        self.db = self._open_records()
         self.session = f"{time.time_ns() // 1_000_000}-{os.urandom(3).hex()}"
         self.scratch = os.path.join(self.sessions, self.session)
         self._alive = FileLock.take(self.scratch + ".lock")
         os.mkdir(self.scratch)
-        self.blobs = Blobs(self._folder("blobs"), self.scratch)
-        self.results = Results(self.db, self.blobs)
+        self.blobs = self._open_blobs()
+        self.results = Results(self.db, self.blobs, origin)
         self.history = History(self.db, self.is_alive)
         self.tests = TestHistory(self.db)
         self._other_bytes_added = 0
@@ -50,7 +54,7 @@ class Store:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.db.close()
+        self._cleanup.close()
         remove_tree(self.scratch)
         self._alive.release()
 
@@ -74,6 +78,11 @@ class Store:
 
     def is_claimed(self, key: Key) -> bool:
         return is_held(os.path.join(self.claims, key))
+
+    def check_outputs(self, tree: Digest) -> None:
+        """Raises BadBlob unless a task could be given them."""
+        if tree != EMPTY_TREE:
+            check_tree(self.blobs, tree)
 
     def recall(self, name: str) -> bytes | None:
         """A memo is a cached computation: anything doubtful is simply absent."""
@@ -117,9 +126,15 @@ class Store:
         return int(row[0]) if row else None
 
     def set_size(self, size: int) -> None:
-        with transaction(self.db):
+        with self.db.transaction():
             self.db.execute("DELETE FROM usage")
             self.db.execute("INSERT INTO usage VALUES (?)", (size,))
+
+    def _open_records(self) -> Records:
+        return self._cleanup.enter_context(closing(connect(os.path.join(self.settings.home, RECORDS))))
+
+    def _open_blobs(self) -> Blobs:
+        return Blobs(self._folder("blobs"), self.scratch)
 
     def _folder(self, name: str) -> str:
         path = os.path.join(self.settings.home, name)

@@ -1,15 +1,17 @@
 """Each test's record. A repository is named by the git folder that its worktrees share."""
 
-import sqlite3
 import time
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from keyrun.db.protocol import Records
 from keyrun.model.task import unsharded
 
 DECAY = 0.98
 """Each run weighs this much of the next, so a mended test's score halves in 35 runs."""
 KEPT_S = 90 * 24 * 3600
+_MAX_ID = 2000
+"""Bytes. PostgreSQL cannot index much more."""
 
 
 class TestRun(NamedTuple):
@@ -36,18 +38,21 @@ class TestRecord(NamedTuple):
 
 
 class TestHistory:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: Records) -> None:
         self._db = db
 
     def add_runs(self, repository: str, task: str, runs: Iterable[TestRun]) -> None:
         now, group = time.time(), unsharded(task)
+        kept = (run for run in runs if len(run.test_id.encode(errors="replace")) <= _MAX_ID)
         self._db.executemany(
-            f"""INSERT INTO tests VALUES (?1, ?2, ?3, ?4, 1, ?5, 0, ?6, 1, ?5, 0, ?7)
+            f"""INSERT INTO tests AS old VALUES (?, ?, ?, ?, 1, ?, 0, ?, 1, ?, 0, ?)
                 ON CONFLICT (repository, task, test_id) DO UPDATE SET
-                    shard = ?4, runs = runs + 1, failures = failures + ?5, duration_s = coalesce(?6, duration_s),
-                    recent_runs = recent_runs * {DECAY} + 1, recent_failures = recent_failures * {DECAY} + ?5,
-                    recent_flakes = recent_flakes * {DECAY}, seen_at = ?7""",
-            [(repository, group if name else task, name, task, failed, took, now) for name, failed, took in runs],
+                    shard = excluded.shard, runs = old.runs + 1, failures = old.failures + excluded.failures,
+                    duration_s = coalesce(excluded.duration_s, old.duration_s),
+                    recent_runs = old.recent_runs * {DECAY} + 1,
+                    recent_failures = old.recent_failures * {DECAY} + excluded.failures,
+                    recent_flakes = old.recent_flakes * {DECAY}, seen_at = excluded.seen_at""",
+            [(repository, group if name else task, name, task, bad, took, bad, now) for name, bad, took in kept],
         )
 
     def add_flakes(self, repository: str, task: str, flakes: Mapping[str, int]) -> None:
@@ -58,13 +63,12 @@ class TestHistory:
         )
 
     def ever_failed_in(self, repository: str, task: str) -> list[str]:
-        query = (
-            "SELECT test_id FROM tests WHERE repository = ? AND task = ? AND shard = ? AND failures AND test_id != ''"
-        )
+        query = """SELECT test_id FROM tests
+                   WHERE repository = ? AND task = ? AND shard = ? AND failures > 0 AND test_id != '' """
         return [name for (name,) in self._db.execute(query, (repository, unsharded(task), task))]
 
     def of_tests(self, repository: str, task: str | None = None) -> list[TestRecord]:
-        return self._select("test_id != '' AND (?2 IS NULL OR task = ?2)", repository, task and unsharded(task))
+        return self._select("test_id != '' AND ?2 IN ('', task)", repository, unsharded(task or ""))
 
     def of_tasks(self, repository: str) -> dict[str, TestRecord]:
         """Each task and shard as a whole."""
@@ -73,6 +77,6 @@ class TestHistory:
     def forget_old(self) -> None:
         self._db.execute("DELETE FROM tests WHERE seen_at < ?", (time.time() - KEPT_S,))
 
-    def _select(self, condition: str, *values: str | None) -> list[TestRecord]:
+    def _select(self, condition: str, *values: str) -> list[TestRecord]:
         query = f"SELECT {', '.join(TestRecord._fields)} FROM tests WHERE repository = ?1 AND {condition}"
         return [TestRecord(*row) for row in self._db.execute(query, values)]

@@ -28,3 +28,8 @@ def check_tree(blobs: Blobs, tree: Digest) -> None:
 
 def differing_files(blobs: Blobs, one: Digest, other: Digest) -> list[str]:
     return sorted({file.path for file in set(read_tree(blobs, one)) ^ set(read_tree(blobs, other))})
+
+
+def contents_of(blobs: Blobs, trees: Iterable[Digest]) -> set[Digest]:
+    """The blobs that the trees list."""
+    return {Digest(file.content) for tree in trees for file in read_tree(blobs, tree) if file.mode != FOLDER}

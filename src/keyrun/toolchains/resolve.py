@@ -13,6 +13,8 @@ from keyrun.toolchains.lock import PATH, ROOT, Lock, request_for
 
 Solver = Callable[[list[str], str], tuple[Package, ...]]
 """From toolchains and a platform."""
+HostPrinter = Callable[[tuple[str, ...]], Digest]
+"""From the paths of host()."""
 
 
 def requests_of(needs: Needs) -> list[str]:
@@ -32,10 +34,10 @@ def first_resolution(results: Results, solve: Solver, request: str, platform: st
 
 
 class Resolver:
-    def __init__(self, results: Results, solve: Solver) -> None:
+    def __init__(self, results: Results, solve: Solver, fingerprint: HostPrinter = host.fingerprint) -> None:
         self._results = results
         self._solve = solve
-        self._host_fingerprint = cache(host.fingerprint)
+        self._host_fingerprint = cache(fingerprint)
 
     def environment(self, task: Task, lock: Lock | None) -> Environment:
         needs = task.needs

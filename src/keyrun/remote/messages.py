@@ -1,0 +1,92 @@
+"""What a server tells workers and laptops about work and results."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from keyrun.admission.prices import Size
+from keyrun.model.ids import Digest
+from keyrun.model.results import Execution
+from keyrun.model.task import Kind
+from keyrun.model.trust import Origin
+from keyrun.model.units import MIB
+
+LIVE_LOG_SIZE = 16 * MIB
+"""So much of a log can be read while its task runs."""
+
+Purpose = Literal["execute", "repeat", "search"]
+"""A repeat is an audit's, with no caches. A search looks for forgotten inputs."""
+
+
+class Spec(NamedTuple):
+    """What executing a manifest takes besides. The digests name blobs."""
+
+    purpose: Purpose
+    kind: Kind
+    environment: Digest
+    generated: tuple[Digest, ...]
+    id_length: int
+    """Of the repository's git IDs."""
+    search: Digest | None = None
+    secrets_above: tuple[tuple[str, str], ...] = ()
+    """Tasks and names: the secrets that its dependencies were given."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    lease: str
+    task: str
+    origin: Origin
+    size: Size
+    manifest: str
+    spec: Spec
+
+
+@dataclass(frozen=True)
+class Claimed:
+    assignment: Assignment | None
+    is_draining: bool = False
+
+
+@dataclass(frozen=True)
+class Enrolled:
+    worker: str
+    heartbeat_s: float
+
+
+@dataclass(frozen=True)
+class Started:
+    secrets: dict[str, str]
+    masked: list[str]
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    stop: list[str]
+    """Leases that nobody wants any more, or that have been lost."""
+
+
+@dataclass(frozen=True)
+class Digests:
+    digests: list[str]
+
+
+@dataclass(frozen=True)
+class Sandboxed:
+    """A task of a run, for `repro`."""
+
+    run: str
+    task: str
+    manifest: str
+    spec: Spec
+
+
+class Lent(NamedTuple):
+    execution: Execution
+    origin: Origin
+    flaky: bool
+    public_key: str
+
+
+@dataclass(frozen=True)
+class LentResults:
+    results: list[Lent]
