@@ -1,9 +1,52 @@
 import pytest
 
+from tests.support import services
 from tests.support.gitea import gitea
+from tests.support.site import Site
 
 
 @pytest.fixture(scope="session")
 def gitea_server(tmp_path_factory):
     with gitea(tmp_path_factory.mktemp("gitea")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with services.postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    with services.minio(tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def single(tmp_path_factory):
+    """What `keyrun serve` is with no set-up: SQLite, local disk and its own worker."""
+    with Site(tmp_path_factory.mktemp("single")) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def scaled(tmp_path_factory, postgres, minio):
+    """PostgreSQL, MinIO, two servers and three workers."""
+    with Site(tmp_path_factory.mktemp("scaled"), database=postgres.new_database(), minio=minio) as site:
+        yield site
+
+
+@pytest.fixture(params=["single", "scaled"])
+def site(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def projects_are_removed(request):
+    """Or a site would go on polling for each test that has used it."""
+    yield
+    for name in {"single", "scaled", "site"}.intersection(request.node.funcargs):
+        site = request.node.funcargs[name]
+        for repo in site.api("GET", "/repos")["repositories"]:
+            site.api("DELETE", "/repos", repo=repo["name"])

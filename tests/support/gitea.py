@@ -71,6 +71,10 @@ class Gitea:
         """`path` is below /api/v1. With no `status`, any success will do."""
         return self._call(method, path, status, json or None, headers={"authorization": f"token {self.user(user)}"})
 
+    def request(self, method, path, user="alice", **json):
+        headers = {"authorization": f"token {self.user(user)}"}
+        return self._client.request(method, f"{self.url}/api/v1{path}", json=json, headers=headers)
+
     def new_repository(self, name):
         """It is private, so that fetching needs credentials. Other users must be made collaborators."""
         return self.api("POST", "/user/repos", name=name, default_branch="main", private=True)["clone_url"]

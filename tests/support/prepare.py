@@ -16,7 +16,7 @@ from keyrun.toolchains import builtin, lock
 from keyrun.toolchains.conda import Conda
 from keyrun.toolchains.host import host_platform
 from keyrun.toolchains.install import Installer
-from tests.support import js
+from tests.support import js, services
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = CHECKOUT / ".cache"
@@ -65,6 +65,7 @@ def main():
     installer = Installer(str(CACHE / "keyrun"), sandbox_owner(), Progress(sys.stderr), threading.Event())
     with ThreadPoolExecutor() as pool:
         beside = [pool.submit(download_wheels), pool.submit(js.download, installer.helper("nodejs@24", "node"))]
+        beside.append(pool.submit(services.download))
         install_toolchains(installer)
         for download in beside:
             download.result()

@@ -168,11 +168,11 @@ def finish(process, status=0, stdin=None):
     return done
 
 
-def wait_until(condition):
+def wait_until(condition, pause_s=0.02):
     deadline = time.monotonic() + 60
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return value
 
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from keyrun.cli import text
-from keyrun.cli.output import print_json, write, writing_to
+from keyrun.cli.output import show, writing_to
+from keyrun.cli.place import Place, ask, connected, place_options
 from keyrun.cli.progress import progress_for
 from keyrun.model.environment import CONDA_SUBDIRS
-from keyrun.model.text import printable
 
 if TYPE_CHECKING:
     from keyrun.local.session import Session
+    from keyrun.remote.client import Client
 
 T = TypeVar("T")
 
@@ -35,10 +36,7 @@ def perform(operation: Callable[["Session"], T], as_json: bool, render: Callable
     context = click.get_current_context()
     with closing(progress_for(on_stdout=context.info_name == "run" and not as_json)) as progress:
         value = in_session(context.obj, progress, operation)
-    if as_json:
-        print_json(value)
-    elif rendered := render(value):
-        write(sys.stdout, printable(rendered) + "\n")
+    show(value, as_json, render)
     return value
 
 
@@ -51,9 +49,10 @@ def keyrun(context: click.Context, folder: str) -> None:
     """Run only the tasks whose inputs changed, each in a fresh sandbox.
 
     Tasks are discovered, or defined in .keyrun/*.star. State is kept in KEYRUN_HOME.
+    KEYRUN_SERVER and KEYRUN_TOKEN point commands at a server.
 
     Exit status: 0 passed; 1 the code failed; 2 wrong usage or definitions; 3 the machine failed,
-    so the code was not tested; 130 interrupted.
+    so the code was not tested; 4 held by a budget; 130 interrupted.
     """
     context.obj = os.path.abspath(folder)
 
@@ -66,6 +65,7 @@ def keyrun(context: click.Context, folder: str) -> None:
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
 @click.option("--rerun", is_flag=True, help="Ignore stored results for the targets.")
 @click.option("--no-diagnose", is_flag=True, help="Do not run a failed task at the base, or with more inputs.")
+@place_options
 @json_option
 def run(
     targets: tuple[str, ...],
@@ -75,14 +75,25 @@ def run(
     fail_fast: bool,
     rerun: bool,
     no_diagnose: bool,
+    place: Place,
     as_json: bool,
 ) -> int:
     """Run the tasks that have no stored result.
 
     TARGET is a task, a check or a pattern such as 'test:*'. The default is every task that is not
     open. The working tree is taken as `git add -A` would see it, and is never changed: use
-    `keyrun outputs` to get what a task wrote.
+    `keyrun outputs` to get what a task wrote. With --remote, it is sent to the server's workers.
     """
+    if place.is_server:
+        from keyrun.cli import remote_runs, server_text
+        from keyrun.model.results import exit_status
+
+        options = {"fail_fast": fail_fast, "rerun": rerun, "diagnose": not no_diagnose}
+        there = connected(
+            lambda session, client: remote_runs.run(session, client, place, targets, rev, base, **options)
+        )
+        ended = perform(there, as_json, server_text.followed)
+        return exit_status(ended.status, ended.tasks)
     from keyrun.local.run import run
 
     def operation(session: "Session") -> "text.Run":
@@ -98,46 +109,77 @@ def run(
 @rev_option
 @base_option
 @click.option("--explain", is_flag=True, help="List the hits too, with every reason and key.")
+@place_options
 @json_option
-def plan(targets: tuple[str, ...], rev: str | None, base: str | None, explain: bool, as_json: bool) -> None:
+def plan(
+    targets: tuple[str, ...], rev: str | None, base: str | None, explain: bool, place: Place, as_json: bool
+) -> None:
     """Show what a run would do, and why, without running anything.
 
     TARGET is as for `keyrun run`. With --base, the tasks added, removed and redefined are listed too.
     """
     from keyrun.local.plan import plan
 
-    perform(lambda s: plan(s, targets, rev=rev, base=base), as_json, lambda value: text.plan(value, explain))
+    def operation(session: "Session") -> "text.Plan":
+        if not place.is_server:
+            return plan(session, targets, rev=rev, base=base)
+        from keyrun.cli import remote_runs
+
+        return connected(lambda _, client: remote_runs.plan(session, client, place, targets, rev, base))(session)
+
+    perform(operation, as_json, lambda value: text.plan(value, explain))
 
 
 @keyrun.command()
 @click.argument("task")
 @run_option
+@place_options
 @json_option
-def explain(task: str, run_id: str | None, as_json: bool) -> None:
+def explain(task: str, run_id: str | None, place: Place, as_json: bool) -> None:
     """Say why TASK ran or was a hit, and what its key was made of."""
-    from keyrun.local.explain import explain
+    from keyrun.local.explain import Explanation, explain
 
-    perform(lambda session: explain(session, task, run_id), as_json, text.explanation)
+    if (place := place.of_run(run_id)).is_server:
+        ask(Explanation, lambda c: c.get("/explanation", task=task, **place.which(c)), as_json, text.explanation)
+    else:
+        perform(lambda session: explain(session, task, run_id), as_json, text.explanation)
 
 
 @keyrun.command()
 @click.argument("task")
 @click.option("--lines", metavar="A:B", default=":", help="Only lines A to B, from 1. Either may be left out.")
 @click.option("--failed", is_flag=True, help="Only its failure: the first error, the failing tests and an excerpt.")
+@click.option("-f", "--follow", is_flag=True, help="On a server: go on printing until the task ends.")
 @run_option
+@place_options
 @json_option
-def logs(task: str, lines: str, failed: bool, run_id: str | None, as_json: bool) -> None:
+def logs(task: str, lines: str, failed: bool, follow: bool, run_id: str | None, place: Place, as_json: bool) -> None:
     """Print what TASK printed, byte for byte. For a hit, that is the log of the reused execution."""
-    from keyrun.local.logs import Lines, log_bytes, log_page
+    from keyrun.local.logs import Lines, LogPage, log_bytes, log_page
 
-    wanted = Lines.parse(lines)
+    wanted, place = Lines.parse(lines), place.of_run(run_id)
+    if follow and (failed or as_json or lines != ":"):
+        raise click.UsageError(
+            "--follow prints the whole log as it is, so it cannot go with --failed, --json or --lines."
+        )
     if failed:
         from keyrun.cli.failure_text import failure
-        from keyrun.local.failures import failed_log
+        from keyrun.local.failures import FailedLog, failed_log
 
         if lines != ":":
             raise click.UsageError("--failed chooses the lines itself, so it cannot go with --lines.")
-        perform(lambda session: failed_log(session, task, run_id), as_json, failure)
+        if place.is_server:
+            ask(FailedLog, lambda c: c.get("/log/failed", task=task, **place.which(c)), as_json, failure)
+        else:
+            perform(lambda session: failed_log(session, task, run_id), as_json, failure)
+        return
+    if place.is_server:
+        from keyrun.cli.remote_runs import copy_log
+
+        if as_json:
+            ask(LogPage, lambda c: c.get("/log", task=task, lines=lines, **place.which(c)), as_json, lambda _: "")
+        else:
+            copy_log(place, task, lines, follow)
         return
 
     def copy(session: "Session") -> None:
@@ -152,23 +194,30 @@ def logs(task: str, lines: str, failed: bool, run_id: str | None, as_json: bool)
 @click.argument("task")
 @click.option("--to", required=True, metavar="DIR", help="Where to write them; '.' for the current folder.")
 @run_option
+@place_options
 @json_option
-def outputs(task: str, to: str, run_id: str | None, as_json: bool) -> None:
+def outputs(task: str, to: str, run_id: str | None, place: Place, as_json: bool) -> None:
     """Write TASK's outputs under DIR, at their repository paths.
 
     Each output replaces the file or the whole folder that is at its path.
     """
     from keyrun.local.outputs import write_outputs
 
-    perform(lambda session: write_outputs(session, task, run_id, to), as_json, text.outputs)
+    if (place := place.of_run(run_id)).is_server:
+        from keyrun.client import files
+
+        perform(connected(lambda s, c: files.write_outputs(s, c, place.which(c), task, to)), as_json, text.outputs)
+    else:
+        perform(lambda session: write_outputs(session, task, run_id, to), as_json, text.outputs)
 
 
 @keyrun.command()
 @click.argument("task")
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
 @run_option
+@place_options
 @json_option
-def repro(task: str, command: tuple[str, ...], run_id: str | None, as_json: bool) -> int:
+def repro(task: str, command: tuple[str, ...], run_id: str | None, place: Place, as_json: bool) -> int:
     """Open a shell, or run COMMAND, in the sandbox that TASK had.
 
     The files are those that it started with, and its services are started too. Nothing is stored.
@@ -177,32 +226,60 @@ def repro(task: str, command: tuple[str, ...], run_id: str | None, as_json: bool
     from keyrun.local.repro import repro
 
     stdout = (sys.stderr if as_json else sys.stdout).fileno()
+    if (place := place.of_run(run_id, otherwise_here=True)).is_server:
+        from keyrun.client import files
+
+        there = connected(lambda s, c: files.repro(s, c, place.which(c), task, command, stdout))
+        return perform(there, as_json, lambda _: "").exit_code
     return perform(lambda s: repro(s, task, run_id, command, stdout), as_json, lambda _: "").exit_code
 
 
 @keyrun.group()
 def runs() -> None:
-    """Look at this checkout's runs."""
+    """Look at this checkout's runs, or at a server's."""
 
 
 @runs.command("list")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="How many to list.")
+@place_options
 @json_option
-def list_runs(limit: int, as_json: bool) -> None:
+def list_runs(limit: int, place: Place, as_json: bool) -> None:
     """List runs, newest first."""
     from keyrun.local.history import list_runs
 
-    perform(lambda session: list_runs(session, limit), as_json, text.runs)
+    if place.of_run(None).is_server:
+        from keyrun.ci.values import ServerRuns
+        from keyrun.cli import server_text
+
+        def get(client: "Client") -> object:
+            repo = place.name(client) if place.pull_request else place.repo or os.environ.get("KEYRUN_REPO")
+            return client.get("/runs", repo=repo or None, pull_request=place.pull_request, limit=limit)
+
+        ask(ServerRuns, get, as_json, server_text.runs)
+    else:
+        perform(lambda session: list_runs(session, limit), as_json, text.runs)
 
 
 @runs.command("show")
 @click.argument("run_id", metavar="[ID]", required=False)
+@place_options
 @json_option
-def show_run(run_id: str | None, as_json: bool) -> None:
+def show_run(run_id: str | None, place: Place, as_json: bool) -> None:
     """Show a run's tasks and timings. The default is the latest run."""
     from keyrun.local.history import show_run
 
-    perform(lambda session: show_run(session, run_id), as_json, text.run_detail)
+    if (place := place.of_run(run_id)).is_server:
+        from keyrun.ci.values import ServerRunDetail
+        from keyrun.cli import server_text
+
+        ask(
+            ServerRunDetail,
+            lambda client: client.get("/status", **place.which(client)),
+            as_json,
+            server_text.run_detail,
+        )
+    else:
+        perform(lambda session: show_run(session, run_id), as_json, text.run_detail)
 
 
 @keyrun.command()
@@ -259,12 +336,21 @@ def doctor(as_json: bool) -> int:
 
 @keyrun.command()
 @click.option("--max-size", metavar="SIZE", help="Such as 5GiB. Default: KEYRUN_MAX_STORE_SIZE, or 20GiB.")
+@click.option("--remote", is_flag=True, help="Have the server expire its old logs and outputs now.")
 @json_option
-def gc(max_size: str | None, as_json: bool) -> None:
+def gc(max_size: str | None, remote: bool, as_json: bool) -> None:
     """Evict what was used longest ago, until the store fits its bound.
 
     What a run in progress has used is kept.
     """
+    if remote:
+        from keyrun.ci.values import Expired
+        from keyrun.cli import server_text
+
+        if max_size:
+            raise click.UsageError("A server expires by age, so --remote cannot go with --max-size.")
+        ask(Expired, lambda client: client.call("POST", "/expire"), as_json, server_text.expired)
+        return
     from keyrun.local.gc import collect_garbage
     from keyrun.store.settings import size_setting
 

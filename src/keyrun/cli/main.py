@@ -32,7 +32,8 @@ def main() -> NoReturn:
 def _dispatch(args: Sequence[str]) -> int:
     import click
 
-    from keyrun.cli.diagnose_commands import keyrun  # with the other commands too
+    from keyrun.cli import admin_commands, diagnose_commands, server_commands  # noqa: F401
+    from keyrun.cli.commands import keyrun
     from keyrun.cli.output import print_error
 
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)

@@ -4,13 +4,15 @@ import errno
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from keyrun.model.errors import KeyrunError, MachineError
 from keyrun.model.plain import plain, plain_error
 from keyrun.model.text import printable
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -33,6 +35,13 @@ def write(stream: TextIO, text: str) -> None:
 
 def print_json(value: object) -> None:
     write(sys.stdout, json.dumps(plain(value), check_circular=False) + "\n")
+
+
+def show(value: T, as_json: bool, render: Callable[[T], str]) -> None:
+    if as_json:
+        print_json(value)
+    elif rendered := render(value):
+        write(sys.stdout, printable(rendered) + "\n")
 
 
 def print_error(error: KeyrunError, as_json: bool) -> None:

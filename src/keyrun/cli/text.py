@@ -11,13 +11,14 @@ from keyrun.model.results import Reason, TaskRun
 from keyrun.model.units import format_duration, format_size
 
 if TYPE_CHECKING:
+    from keyrun.ci.values import ServerRunDetail
     from keyrun.local.doctor import Diagnosis
     from keyrun.local.explain import Explanation
     from keyrun.local.history import RunDetail, Runs
     from keyrun.local.init import Initialized
     from keyrun.local.lock import Locked
     from keyrun.local.outputs import Outputs
-    from keyrun.local.plan import Plan
+    from keyrun.local.plan import Plan as Plan
     from keyrun.local.replay import Replay, Share, TaskShare
     from keyrun.local.run import Run as Run
     from keyrun.store.eviction import Eviction
@@ -46,7 +47,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def run(value: Run) -> str:
+def run(value: Run | ServerRunDetail) -> str:
     failed = [task for task in value.tasks if task.status == "FAILED"]
     lines = table(("failed:", task.task, f"{task.message}{_EXCUSES.get(task.verdict, '')}") for task in failed[:LISTED])
     flaky = [task for task in value.tasks if task.verdict == "flaky" and task.status == "PASSED"]
@@ -57,7 +58,7 @@ def run(value: Run) -> str:
         name = shlex.quote(tested.task)
         lines.append(f"Next: `keyrun failures` for the errors, `keyrun repro {name}` for a shell.")
     lines += [f"note: {note}" for note in value.notes] if value.counts["ran"] else []  # they have scrolled away
-    return "\n".join([*lines, f"{value.status}  {_counts(value.counts)}  ({value.run})"])
+    return "\n".join([*lines, f"{value.status}  {counts_of(value.counts)}  ({value.run})"])
 
 
 def plan(value: Plan, explain: bool) -> str:
@@ -73,7 +74,7 @@ def plan(value: Plan, explain: bool) -> str:
         groups = {"added": changes.added, "removed": changes.removed, "redefined": changes.redefined}
         listed = [f"  {label}: {', '.join(names)}" for label, names in groups.items() if names]
         lines += [f"Definitions since {changes.merge_base[:12]}:{'' if listed else ' unchanged'}", *listed]
-    return "\n".join([*lines, _counts(value.counts)])
+    return "\n".join([*lines, counts_of(value.counts)])
 
 
 def explanation(value: Explanation) -> str:
@@ -124,7 +125,7 @@ def outputs(value: Outputs) -> str:
 
 def runs(value: Runs) -> str:
     rows = [
-        (r.run, r.status, r.started_at, took(r.duration_s), (r.commit or "working tree")[:12], _counts(r.counts))
+        (r.run, r.status, r.started_at, took(r.duration_s), (r.commit or "working tree")[:12], counts_of(r.counts))
         for r in value.runs
     ]
     return "\n".join(table(rows)) or "No runs yet."
@@ -134,7 +135,7 @@ def run_detail(value: RunDetail) -> str:
     spent = f", took {took(value.duration_s)}" if value.duration_s else ""
     heading = f"{value.run} of {value.commit or 'the working tree'}, started {value.started_at}{spent}"
     rows = [(t.status, t.source or "", t.task, took(t.duration_s), outcome(t)) for t in value.tasks]
-    return "\n".join([heading, *table(rows), f"{value.status}  {_counts(value.counts)}"])
+    return "\n".join([heading, *table(rows), f"{value.status}  {counts_of(value.counts)}"])
 
 
 def outcome(task: TaskRun) -> str:
@@ -208,7 +209,7 @@ def took(seconds: float | None) -> str:
     return "" if seconds is None else format_duration(seconds)
 
 
-def _counts(counts: Mapping[str, int]) -> str:
+def counts_of(counts: Mapping[str, int]) -> str:
     parts = [f"{n} {name.replace('_', ' ')}" for name, n in counts.items() if n and name != "tasks"]
     return counted(counts["tasks"], "task") + (f": {', '.join(parts)}" if parts else "")
 

@@ -1,0 +1,169 @@
+"""The workers' protocol."""
+
+import asyncio
+import tempfile
+import time
+from contextlib import suppress
+from typing import Annotated, Literal
+
+import anyio
+from fastapi import Query, Request
+from pydantic import Field
+from starlette.responses import Response, StreamingResponse
+
+from keyrun.admission.prices import Size
+from keyrun.api.routes.results import BYTES
+from keyrun.api.routing import Body, DigestList, ObjectList, Routes, Sha256, Text, TheCaller, TheHub, shape
+from keyrun.ci import accepting, claims, holdings, leases, supplies, workers
+from keyrun.ci.values import Done
+from keyrun.model.plain import revive
+from keyrun.model.results import Execution
+from keyrun.remote.messages import Claimed, Digests, Enrolled, Heartbeat, Started
+
+routes = Routes("workers")
+
+_LOOK_S, _ASK_S = 0.25, 2
+"""How often a waiting claim looks for another server's change to the queue, and how often it tries regardless."""
+
+Seconds = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class Instance(Body):
+    instance: Text
+
+
+class Enrolment(Instance):
+    name: Text
+    platform: Text
+    host: Text
+    cpus: int = Field(ge=1, le=65_536)
+    memory: int = Field(ge=1, le=2**56)
+    gpus: int = Field(ge=0, le=1024)
+    runs_open: bool | None = None
+    keys: dict[Literal["untrusted", "shared", "protected"], Sha256]
+
+
+class Claim(Instance):
+    wait_s: float = Field(default=0, ge=0, le=60)
+
+
+class Held(Body):
+    leases: list[Text] = Field(max_length=5000)
+
+
+class Result(Body):
+    execution: shape(Execution)  # type: ignore[valid-type]
+    seconds: Seconds
+
+
+class Found(Body):
+    found: list[str] = Field(max_length=5000)
+    seconds: Seconds
+
+
+class Failure(Body):
+    why: str = Field(max_length=2000)
+    is_passing: bool
+    lacks_blob: bool
+
+
+@routes("POST /workers", "work")
+def enroll(hub: TheHub, caller: TheCaller, about: Enrolment) -> Enrolled:
+    size = Size(about.cpus, about.memory, about.gpus)
+    machine = workers.Machine(about.name, about.platform, about.host, size, about.runs_open, about.instance)
+    return workers.enroll(hub, caller, machine, {str(tier): key for tier, key in about.keys.items()})
+
+
+@routes("POST /workers/{worker}/claim", "work")
+async def claim(request: Request, hub: TheHub, caller: TheCaller, worker: Text, asked: Claim) -> Claimed:
+    """Waits up to `wait_s` for a task."""
+    deadline, seen, asked_at = time.monotonic() + asked.wait_s, None, 0.0
+    while not await request.is_disconnected():
+        news: asyncio.Event = request.app.state.news
+        version = await anyio.to_thread.run_sync(hub.setting, "queue_version")
+        if version != seen or time.monotonic() - asked_at > _ASK_S:
+            seen, asked_at = version, time.monotonic()
+            claimed = await anyio.to_thread.run_sync(claims.claim, hub, caller, worker, asked.instance)
+            if claimed != Claimed(None):
+                return claimed
+        if time.monotonic() >= deadline or hub.stopping.is_set():
+            break
+        with suppress(TimeoutError):
+            await asyncio.wait_for(news.wait(), _LOOK_S)
+    return Claimed(None)
+
+
+@routes("POST /workers/{worker}/heartbeat", "work")
+def heartbeat(hub: TheHub, caller: TheCaller, worker: Text, held: Held) -> Heartbeat:
+    return leases.heartbeat(hub, workers.worker_of(hub, caller, worker), held.leases)
+
+
+@routes("POST /workers/{worker}/drain", "work")
+def drain(hub: TheHub, caller: TheCaller, worker: Text, which: Instance) -> Done:
+    workers.drain(hub, workers.worker_of(hub, caller, worker), which.instance)
+    return Done()
+
+
+@routes("GET /leases/{lease}/objects", "work")
+def lease_objects(hub: TheHub, caller: TheCaller, lease: Text) -> Digests:
+    return Digests(list(supplies.of_lease(hub, caller, lease).objects))
+
+
+@routes("POST /leases/{lease}/pack", "work")
+def lease_pack(hub: TheHub, caller: TheCaller, lease: Text, wanted: ObjectList) -> Response:
+    return Response(supplies.of_lease(hub, caller, lease).pack(wanted.digests), media_type=BYTES)
+
+
+@routes("POST /leases/{lease}/blobs", "work")
+def lease_blobs(hub: TheHub, caller: TheCaller, lease: Text, wanted: DigestList) -> Response:
+    return StreamingResponse(supplies.of_lease(hub, caller, lease).blobs(wanted.digests), media_type=BYTES)
+
+
+@routes("POST /leases/{lease}/start", "work")
+def start(hub: TheHub, caller: TheCaller, lease: Text) -> Started:
+    return leases.start(hub, caller, lease)
+
+
+@routes("POST /leases/{lease}/log", "work")
+async def add_log(
+    request: Request, hub: TheHub, caller: TheCaller, lease: Text, offset: Annotated[int, Query(ge=0)]
+) -> Done:
+    await anyio.to_thread.run_sync(leases.add_log, hub, caller, lease, offset, await request.body())
+    return Done()
+
+
+@routes("POST /leases/{lease}/missing", "work")
+def missing_blobs(hub: TheHub, caller: TheCaller, lease: Text, offered: DigestList) -> Digests:
+    return Digests(holdings.missing(hub, leases.held(hub, caller, lease)[1].origin, offered.digests))
+
+
+@routes("PUT /leases/{lease}/upload", "work")
+async def upload(request: Request, hub: TheHub, caller: TheCaller, lease: Text) -> Done:
+    """Each blob is a line of `DIGEST SIZE`, and then its bytes."""
+    _, job = await anyio.to_thread.run_sync(leases.held, hub, caller, lease)
+    with tempfile.TemporaryFile(dir=hub.scratch) as spool:
+        async for chunk in request.stream():
+            spool.write(chunk)
+        spool.seek(0)
+        await anyio.to_thread.run_sync(holdings.receive, hub, job.origin, spool)
+    return Done()
+
+
+@routes("POST /leases/{lease}/result", "work")
+def report_result(hub: TheHub, caller: TheCaller, lease: Text, result: Result) -> Done:
+    accepting.accept(hub, caller, lease, revive(Execution, result.model_dump()["execution"]), result.seconds)
+    return Done()
+
+
+@routes("POST /leases/{lease}/search", "work")
+def report_search(hub: TheHub, caller: TheCaller, lease: Text, result: Found) -> Done:
+    accepting.accept_search(hub, caller, lease, result.found, result.seconds)
+    return Done()
+
+
+@routes("POST /leases/{lease}/failure", "work")
+def report_failure(hub: TheHub, caller: TheCaller, lease: Text, failure: Failure) -> Done:
+    accepting.accept_failure(
+        hub, caller, lease, failure.why, is_passing=failure.is_passing, lacks_blob=failure.lacks_blob
+    )
+    return Done()

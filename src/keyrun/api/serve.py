@@ -1,0 +1,130 @@
+"""`keyrun serve`: the API, the background work and a worker, until a signal comes."""
+
+import gc
+import logging
+import re
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import uvicorn
+
+from keyrun.api.app import make_app
+from keyrun.api.own_worker import OwnWorker
+from keyrun.ci import chores
+from keyrun.ci.durable import Durable
+from keyrun.ci.expiry import tidy_this_machine
+from keyrun.ci.home import Home
+from keyrun.ci.hub import Hub
+from keyrun.model.errors import MachineError, UsageError
+from keyrun.source.repository import git_environment, run_git
+from keyrun.store.locks import FileLock
+from keyrun.worker.logs import log_as_json
+
+_OLDEST_GIT = (2, 38)
+"""The first that merges with no working tree."""
+_STEP_S, _ABORT_S, _TIDY_S = 0.1, 5, 24 * 3600
+
+_log = logging.getLogger(__name__)
+
+
+def serve(listen: str | None, config_path: str | None) -> None:
+    home = Home(config_path)
+    _check_git()
+    if not (only_one := FileLock.try_take(home.path("serve.lock"))):
+        raise UsageError("conflict", f"a server is running in {home.folder} already", "Give each its own KEYRUN_HOME.")
+    log_as_json()
+    gc.set_threshold(50_000)
+    with only_one, _bind(listen or home.config.listen) as listener, Hub(home) as hub, ExitStack() as cleanup:
+        _ = hub.vault, hub.blobs  # a wrong key or bucket stops the start
+        home.remember_config()
+        url, server = _url_of(listener), home.server_id()
+        durable, worker = Durable(hub, chores.CHORES, server), OwnWorker(hub, server, url)
+        signals: list[int] = []
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: signals.append(number))
+        durable.start()
+        cleanup.callback(durable.stop)
+        chores.start(hub)
+        worker.keep_running()
+        cleanup.callback(worker.close)
+        http = _listen(hub, listener, url, cleanup)
+        cleanup.callback(hub.stopping.set)
+        _repeat(hub, "pulse", hub.config.lease / 10, durable.pulse)
+        _repeat(hub, "tidying", _TIDY_S, lambda: tidy_this_machine(hub))
+        gc.freeze()
+        _log.info(f"listening on {url}", extra={"url": url, "server": server})
+        if not hub.db.value("SELECT 1 FROM tokens WHERE role != 'worker'"):
+            _log.info("there is no token yet: on this machine, run `keyrun token create --role owner`")
+        while not signals and http.is_alive():
+            _logging_errors("the own worker's start", worker.keep_running)
+            time.sleep(_STEP_S)
+        _log.info("stopping")
+        for seconds in (hub.config.worker.drain, _ABORT_S):
+            worker.ask_to_stop()
+            deadline, seen = time.monotonic() + seconds, len(signals)
+            while worker.is_running and time.monotonic() < deadline and len(signals) == seen:
+                time.sleep(_STEP_S)
+
+
+def _listen(hub: Hub, listener: socket.socket, url: str, cleanup: ExitStack) -> threading.Thread:
+    config = uvicorn.Config(
+        make_app(hub, url), log_config=None, access_log=False, server_header=False, ws="none", timeout_keep_alive=75,
+        forwarded_allow_ips=hub.config.trusted_proxies, timeout_graceful_shutdown=2,
+    )  # fmt: skip
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    cleanup.callback(thread.join, _ABORT_S)
+    cleanup.callback(setattr, server, "should_exit", True)
+    return thread
+
+
+def _repeat(hub: Hub, name: str, interval_s: float, work: Callable[[], None]) -> None:
+    """For what each server must do for itself, which no shared queue can."""
+
+    def loop() -> None:
+        _logging_errors(name, work)
+        while not hub.stopping.wait(interval_s):
+            _logging_errors(name, work)
+
+    threading.Thread(target=loop, name=name, daemon=True).start()
+
+
+def _logging_errors(name: str, work: Callable[[], None]) -> None:
+    try:
+        work()
+    except Exception:
+        _log.exception(f"{name} failed")
+
+
+def _bind(address: str) -> socket.socket:
+    match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", address)
+    if not match or int(match[2]) > 65535:
+        raise UsageError("usage", f'"{address}" is no address to listen on', "Write HOST:PORT, such as 127.0.0.1:8470.")
+    try:
+        family = socket.AF_INET6 if ":" in match[1] else socket.AF_INET
+        listener = socket.create_server((match[1], int(match[2])), family=family, backlog=2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise MachineError(
+            "cannot_listen", f"cannot listen on {address}: {error}", "Choose another with --listen."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _check_git() -> None:
+    said = run_git(["--version"], "/", git_environment())
+    if tuple(map(int, re.findall(rb"\d+", said)[:2])) < _OLDEST_GIT:
+        raise MachineError(
+            "no_git", f"a server needs git 2.38 or later, and this is {said.decode().strip()}", "Upgrade git."
+        )

@@ -1,0 +1,29 @@
+"""`keyrun token` and `keyrun audit-log`."""
+
+from typing import Any
+
+from keyrun.auth import tokens
+from keyrun.auth.audit_log import entries
+from keyrun.auth.roles import Caller, Role
+from keyrun.ci.hub import Hub
+from keyrun.ci.values import AuditEntry, AuditLog, CreatedToken, TokenInfo, Tokens
+from keyrun.local.history import timestamp
+
+
+def token_info(token: Caller) -> TokenInfo:
+    ends = (timestamp(each) if each else None for each in (token.expires_at, token.revoked_at))
+    own = token.id, token.name, token.role, token.tier, token.repositories, token.session, token.campaign
+    return TokenInfo(*own, timestamp(token.created_at), *ends)
+
+
+def create_token(hub: Hub, caller: Caller, role: Role, **options: Any) -> CreatedToken:
+    token, made = tokens.create(hub.db, caller, role, **options)
+    return CreatedToken(**vars(token_info(made)), token=token)
+
+
+def list_tokens(hub: Hub, caller: Caller) -> Tokens:
+    return Tokens(list(map(token_info, tokens.visible(hub.db, caller))))
+
+
+def audit_log(hub: Hub, caller: Caller, before: int, limit: int) -> AuditLog:
+    return AuditLog([AuditEntry(e.number, timestamp(e.at), *e[2:]) for e in entries(hub.db, caller, before, limit)])

@@ -1,0 +1,56 @@
+"""All that a server does unasked."""
+
+import time
+
+from keyrun.ci import expiry, external, inquiries, leases, sources
+from keyrun.ci.advancing import advance
+from keyrun.ci.durable import Chore
+from keyrun.ci.holds import refresh_holds
+from keyrun.ci.hub import Hub
+from keyrun.ci.preparing import prepare
+from keyrun.ci.reporting import report
+from keyrun.ci.repositories import keep_watching
+from keyrun.ci.wakes import Kind
+
+_DAY_S = 24 * 3600
+
+
+def start(hub: Hub) -> None:
+    with hub.db.transaction():
+        leases.forgive(hub)
+        hub.wakes.ensure("tick")
+        hub.wakes.ensure("expire", delay_s=_DAY_S)
+        for name in hub.db.column("SELECT name FROM repositories WHERE is_active = 1"):
+            keep_watching(hub, name)
+
+
+def _tick(hub: Hub, _: str) -> float:
+    """Leases run out, and a new day lifts daily budgets, with no event to say so."""
+    now, interval_s = time.time(), hub.config.lease / 5
+    with hub.db.transaction():
+        if now - (hub.setting("ticked_at") or now) > interval_s + hub.config.lease / 2 + 2:
+            leases.forgive(hub)
+        hub.set_setting("ticked_at", now)
+        leases.expire(hub)
+        refresh_holds(hub)
+    return interval_s
+
+
+def _expire(hub: Hub, _: str) -> float:
+    expiry.expire(hub)
+    return _DAY_S
+
+
+CHORES: dict[Kind, Chore] = {
+    "tick": Chore("timers", _tick),
+    "poll": Chore("sources", sources.poll),
+    "branches": Chore("sources", sources.sync_branches),
+    "pull": Chore("sources", sources.sync_pull),
+    "change": Chore("plans", prepare),
+    "run": Chore("plans", advance),
+    "report": Chore("reports", report),
+    "request": Chore("reports", external.request),
+    "inquiry": Chore("slow", inquiries.answer),
+    "daily_audit": Chore("slow", inquiries.daily_audit),
+    "expire": Chore("slow", _expire),
+}

@@ -1,0 +1,130 @@
+"""keyrun.toml: a server's settings. Every one has a default."""
+
+import os
+import re
+import tomllib
+from typing import Annotated, Any
+
+import limits
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from keyrun.admission.lanes import DEFAULT_LIMITS, Lane, Limits
+from keyrun.admission.prices import Rates
+from keyrun.model.errors import Location, UsageError
+from keyrun.model.units import GIB, parse_duration_ms, parse_size
+
+
+def _rate(text: str) -> str:
+    limits.parse(text)
+    return text
+
+
+def _size(text: object) -> int:
+    return parse_size(str(text))
+
+
+def _seconds(text: object) -> float:
+    return parse_duration_ms(str(text)) / 1000
+
+
+def _database(url: str) -> str:
+    if not re.match(r"postgres(ql)?://", url):
+        raise ValueError("it must start with postgresql://; leave it out for SQLite")
+    return url
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Bytes = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+Usd = Annotated[float, Field(ge=0, le=10_000)]
+Url = Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$"), AfterValidator(lambda url: url.rstrip("/"))]
+Rate = Annotated[str, AfterValidator(_rate)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Bucket(_Section):
+    url: str = Field(pattern=r"^s3://[^/\s]+")
+    endpoint: Url | None = None
+    region: str | None = None
+
+
+class OwnWorker(_Section):
+    enabled: bool = True
+    cpus: int | None = Field(default=None, ge=1, le=4096)
+    memory: Bytes | None = None
+    open_tasks: bool = True
+    drain: Seconds = 30
+
+
+class LaneLimits(_Section):
+    floor: int | None = Field(default=None, ge=0)
+    cap: int | None = Field(default=None, ge=0)
+
+
+class Prices(_Section):
+    vcpu_hour_usd: Usd = Rates().vcpu_hour_usd
+    gpu_hour_usd: Usd = Rates().gpu_hour_usd
+
+
+class Keep(_Section):
+    logs_days: float = Field(default=30, ge=0)
+    outputs_days: float = Field(default=30, ge=0)
+
+
+class Requests(_Section):
+    per_token: Rate = "600/10 seconds"
+    per_worker_token: Rate = "20000/10 seconds"
+    per_address: Rate = "300/10 seconds"
+    max_upload: Bytes = 10 * GIB
+
+
+class Config(_Section):
+    listen: str = "127.0.0.1:8470"
+    public_url: Url | None = None
+    database: Annotated[str, AfterValidator(_database)] | None = None
+    bucket: Bucket | None = None
+    master_key_file: str | None = None
+    trusted_proxies: list[str] = ["127.0.0.1", "::1"]
+    poll_git: Seconds = 2
+    poll_forge: Seconds = 30
+    lease: Seconds = 20
+    audit_sample: int = Field(default=10, ge=0, le=10_000)
+    host_paths: list[str] = []
+    rule_libraries: list[str] = ["https://"]
+    worker: OwnWorker = OwnWorker()
+    lanes: dict[Lane, LaneLimits] = {}
+    prices: Prices = Prices()
+    keep: Keep = Keep()
+    requests: Requests = Requests()
+
+    @property
+    def rates(self) -> Rates:
+        return Rates(self.prices.vcpu_hour_usd, self.prices.gpu_hour_usd)
+
+    @property
+    def limits(self) -> dict[Lane, Limits]:
+        given = {lane: each.model_dump(exclude_none=True) for lane, each in self.lanes.items()}
+        return {lane: default._replace(**given.get(lane, {})) for lane, default in DEFAULT_LIMITS.items()}
+
+
+def read_config(path: str | None) -> Config:
+    if path is None:
+        return Config()
+    try:
+        with open(path, encoding="utf-8-sig") as stream:
+            document: dict[str, Any] = tomllib.loads(stream.read())
+        config = Config.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = "there is no such setting" if first["type"] == "extra_forbidden" else first["msg"]
+        problem = f"{'.'.join(map(str, first['loc']))}: {problem.removeprefix('Value error, ')}"
+    except UnicodeDecodeError:
+        problem = "it is not UTF-8"
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        problem = str(error)
+    else:
+        key_file = config.master_key_file
+        return config.model_copy(update={"master_key_file": key_file and os.path.join(os.path.dirname(path), key_file)})
+    raise UsageError("bad_config", problem, "docs/operating.md lists the settings.", Location(path))

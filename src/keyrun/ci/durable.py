@@ -1,0 +1,124 @@
+"""Carrying wakes out on DBOS, which has the queues, the timers and the recovery after a crash."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+
+from keyrun.ci.hub import Hub
+from keyrun.ci.wakes import Kind
+from keyrun.db.protocol import batches
+from keyrun.model.errors import KeyrunError
+
+_VERSION = "1"
+"""DBOS hands a workflow only to the version that queued it. Ours hold no state, so every release is the same one."""
+_QUEUES = {"timers": None, "sources": 8, "plans": 3, "reports": 4, "slow": 8}
+"""How many of each run at once on one server. Planning is bound by the processor."""
+_UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
+_LONGEST_PAUSE_S = 60
+_REPAIR_EVERY_S = 10
+
+_log = logging.getLogger(__name__)
+
+
+class Chore(NamedTuple):
+    queue: str
+    perform: Callable[[Hub, str], float | None]
+    """It may be repeated after a crash. It returns the seconds until it wants to be called again, if it does."""
+
+
+class Durable:
+    def __init__(self, hub: Hub, chores: Mapping[Kind, Chore], server: str) -> None:
+        self._hub = hub
+        self._db = hub.db
+        self._chores = chores
+        self._server = server
+        self._repaired_at = 0.0
+        common: dict[str, Any] = {"system_database_url": hub.db.url, "serializer": DBOSPortableJSONSerializer()}
+        own = {"name": "keyrun", "application_version": _VERSION, "executor_id": server, "log_level": "WARNING"}
+        DBOS(config={**common, **own, "sys_db_pool_size": 8})  # type: ignore[typeddict-item]
+
+        @DBOS.step(name="perform")
+        def perform(kind: Kind, subject: str) -> None:
+            self._perform(DBOS.workflow_id or "", kind, subject)
+
+        @DBOS.workflow(name="wake")
+        def wake(kind: Kind, subject: str) -> None:
+            perform(kind, subject)
+
+        self._client = DBOSClient(**common, application_name="keyrun", lazy=True)
+
+    def start(self) -> None:
+        self._hub.wakes.engine = self
+        DBOS.launch()
+        for name, concurrency in _QUEUES.items():
+            DBOS.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=0.5)
+
+    def stop(self) -> None:
+        DBOS.destroy(workflow_completion_timeout_sec=2)
+
+    def enqueue(self, workflow: str, kind: Kind, subject: str, priority: int, delay_s: float) -> None:
+        queue = self._chores[kind].queue
+        options: EnqueueOptions = {"workflow_name": "wake", "queue_name": queue, "workflow_id": workflow}
+        options |= {"priority": priority, "app_version": _VERSION}
+        if delay_s:
+            options["delay_seconds"] = delay_s
+        else:
+            self._db.after_commit(partial(DBOS.wake_queue, queue))
+        self._client.enqueue_in_transaction(self._db.connection, options, kind, subject)
+
+    def pulse(self) -> None:
+        """DBOS cannot tell by itself that a server has died. So each says that it lives, and relieves the silent."""
+        now = time.time()
+        query = "INSERT INTO servers VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at"
+        self._db.execute(query, (self._server, now))
+        for silent in self._db.column("SELECT id FROM servers WHERE seen_at < ?", now - self._hub.config.lease):
+            _log.warning("taking over from a silent server", extra={"server": silent})
+            DBOS.recover_workflows([silent])
+            self._db.execute("DELETE FROM servers WHERE id = ? AND seen_at < ?", (silent, now - self._hub.config.lease))
+        if now - self._repaired_at > _REPAIR_EVERY_S:
+            self._repaired_at = now
+            self._repair()
+
+    def _repair(self) -> None:
+        """A wake has no workflow after a restore, or if the database failed under the one that it had."""
+        rows = self._db.execute("SELECT kind, subject, priority, workflow FROM wakes")
+        light: dict[str, Any] = {"load_input": False, "load_output": False}
+        live = {each.workflow_id for each in DBOS.list_workflows(status=_UNFINISHED, **light)}
+        for kind, subject, priority, workflow in rows:
+            if workflow not in live and kind in self._chores:
+                with self._db.transaction():
+                    if (row := self._row(kind, subject)) and row[0] == workflow:
+                        self._hub.wakes.enqueue(kind, subject, priority, 0)
+        ended = DBOS.list_workflows(status=["SUCCESS", "ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"], limit=5000, **light)
+        for batch in batches(each.workflow_id for each in ended):
+            DBOS.delete_workflows(batch)
+
+    def _perform(self, workflow: str, kind: Kind, subject: str) -> None:
+        if not (before := self._row(kind, subject)) or before[0] != workflow:
+            return
+        _, calls, failures, priority = before
+        try:
+            delay_s, failures = self._chores[kind].perform(self._hub, subject), 0
+        except Exception as error:
+            is_expected = isinstance(error, KeyrunError)
+            _log.warning(f"{kind} failed: {error}", extra={"subject": subject}, exc_info=not is_expected)
+            failures += 1
+            delay_s = getattr(error, "retry_after_s", None) or min(_LONGEST_PAUSE_S, 2 ** min(failures, 10) / 2)
+        with self._db.transaction():
+            if not (after := self._row(kind, subject)) or after[0] != workflow:
+                return
+            if delay_s is None and after[1] == calls:
+                self._db.execute("DELETE FROM wakes WHERE kind = ? AND subject = ?", (kind, subject))
+            else:
+                query = "UPDATE wakes SET failures = ? WHERE kind = ? AND subject = ?"
+                self._db.execute(query, (failures, kind, subject))
+                self._hub.wakes.enqueue(kind, subject, priority, delay_s or 0)
+        DBOS.wake_queue(self._chores[kind].queue)
+
+    def _row(self, kind: Kind, subject: str) -> Any:
+        query = "SELECT workflow, calls, failures, priority FROM wakes WHERE kind = ? AND subject = ?"
+        return self._db.execute(query, (kind, subject)).fetchone()

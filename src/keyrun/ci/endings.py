@@ -1,0 +1,52 @@
+"""Starting and ending runs. Each function is called in a transaction."""
+
+import time
+from typing import Any
+
+from keyrun.ci import jobs
+from keyrun.ci.hub import Hub
+from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow, new_id
+from keyrun.ci.values import Hold, RunError
+from keyrun.model.errors import KeyrunError
+from keyrun.model.plain import plain_error
+from keyrun.model.results import UNFINISHED, Status
+
+_SHOWN = 5
+
+
+def start_run(hub: Hub, change: Change, check: str, targets: list[str], request: Request) -> RunRow:
+    checkout = f"{change.repository} {change.ref}"
+    run = RunRow(
+        new_id("r"), change.repository, change.id, check, checkout, change.commit_id, targets, "QUEUED", time.time(),
+        change.lane, change.accounts, request,
+    )  # fmt: skip
+    if change.awaits_approval and request.kind in ("check", "external"):
+        more = len(change.definitions_changed) - _SHOWN
+        why = "; ".join(change.definitions_changed[:_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+        run = run._replace(status="HELD", held=Hold("approval", f"{why}. An admin may `keyrun runs approve {run.id}`"))
+    RUNS.insert(hub.db, run)
+    if run.status == "QUEUED":
+        jobs.wake_run(hub, run)
+    wake_report(hub, change)
+    return run
+
+
+def end_run(hub: Hub, run: RunRow, status: Status, *, keeps_jobs: bool = False, **fields: Any) -> None:
+    """The first ending stays."""
+    if hub.db.value("SELECT status FROM runs WHERE id = ?", run.id) not in UNFINISHED:
+        return
+    RUNS.update(
+        hub.db, run.id, status=status, held=None, remaining=0, duration_s=time.time() - run.started_at, **fields
+    )
+    if not keeps_jobs:
+        jobs.drop_wants(hub, run.id)
+    wake_report(hub, CHANGES.get(hub.db, run.change))
+
+
+def run_error(error: KeyrunError) -> RunError:
+    return RunError(**plain_error(error)["error"], exit_status=error.exit_status)
+
+
+def wake_report(hub: Hub, change: Change) -> None:
+    if change.is_reported and hub.db.value("SELECT forge FROM repositories WHERE name = ?", change.repository) != "git":
+        hub.wakes.wake("report", f"{change.repository} {change.commit_id}", change.lane)

@@ -1,0 +1,95 @@
+"""Letting logs and outputs go. Runs, verdicts, manifests and signed statements stay."""
+
+import os
+import time
+from contextlib import suppress
+
+from keyrun.ci.hub import Hub
+from keyrun.ci.mirror import Mirror
+from keyrun.ci.rows import IS_UNFINISHED, JOBS, REPOS
+from keyrun.ci.values import Expired
+from keyrun.db.protocol import batches, marks
+from keyrun.store.blobs import BadBlob
+from keyrun.store.folders import walk
+from keyrun.store.store import Store
+from keyrun.store.tests import TestHistory
+from keyrun.store.trees import contents_of
+
+_DAY_S = 24 * 3600
+_GRACE_S = 3600
+"""A blob arrives before the record that names it."""
+
+
+def expire(hub: Hub) -> Expired:
+    db, now = hub.db, time.time()
+    outputs_since, logs_since = (
+        now - days * _DAY_S for days in (hub.config.keep.outputs_days, hub.config.keep.logs_days)
+    )
+    in_use = f"""SELECT execution FROM runs JOIN run_tasks ON run = number
+                 WHERE (runs.started_at > ?1 OR runs.{IS_UNFINISHED}) AND execution IS NOT NULL
+                 UNION SELECT execution FROM jobs JOIN wants ON job = id WHERE execution IS NOT NULL"""
+    with db.transaction():
+        query = f"""UPDATE executions SET evicted = 1 WHERE evicted = 0 AND used_at < ?1
+                    AND id IN (SELECT id FROM executions EXCEPT SELECT execution FROM ({in_use}) AS used)
+                    RETURNING id"""
+        evicted = db.column(query, outputs_since)
+        db.executemany("DELETE FROM results WHERE execution = ?", [(execution,) for execution in evicted])
+        db.execute(
+            """DELETE FROM jobs WHERE state = 'done' AND NOT EXISTS (SELECT 1 FROM wants WHERE job = jobs.id)
+               AND NOT EXISTS (SELECT 1 FROM executions WHERE id = jobs.execution AND evicted = 0)"""
+        )
+        db.execute("DELETE FROM pushes WHERE at < ?", (now - 7 * _DAY_S,))
+        TestHistory(db).forget_old()
+    blobs, size = _sweep(hub, _needed(hub, outputs_since, logs_since), now - _GRACE_S)
+    return Expired(len(evicted), blobs, size)
+
+
+def tidy_this_machine(hub: Hub) -> None:
+    """Each server has mirrors and caches of its own."""
+    with Store(hub.home.settings) as store:
+        for name in os.listdir(store.memos):
+            _remove_if_older(os.path.join(store.memos, name), 7 * _DAY_S)
+        store.clear_dead_sessions()
+    for path, _ in walk(hub.blobs.folder) if hub.config.bucket else ():
+        _remove_if_older(path, _DAY_S)
+    for repo in REPOS.select(hub.db, "is_active = 1"):
+        Mirror(hub, repo).tidy()
+
+
+def _remove_if_older(path: str, age_s: float) -> None:
+    with suppress(FileNotFoundError, IsADirectoryError):
+        if os.stat(path).st_ctime < time.time() - age_s:
+            os.unlink(path)
+
+
+def _needed(hub: Hub, outputs_since: float, logs_since: float) -> set[str | None]:
+    db, needed, trees = hub.db, set[str | None](), set()
+    query = """SELECT key, environment, envelope, fetches, log, findings, outputs, reports, evicted, recorded_at
+               FROM executions"""
+    for *lasting, log, findings, outputs, reports, is_evicted, recorded_at in db.execute(query):
+        needed.update(lasting, (log, findings) if recorded_at > logs_since else ())
+        trees |= {tree for tree in (outputs, reports) if tree and not is_evicted}
+    for tree in trees:
+        with suppress(BadBlob):
+            needed.update([tree], contents_of(hub.blobs, [tree]))
+    for job in JOBS.select(db):
+        needed.update((job.spec.environment, job.spec.search, *job.spec.generated))
+    live = f"is_current = 1 AND kind != 'preflight' OR id IN (SELECT change FROM runs WHERE {IS_UNFINISHED})"
+    query = f"""SELECT pack FROM changes
+                WHERE created_at > ? OR {live} OR id IN (SELECT change FROM jobs WHERE state != 'done')"""
+    return needed | set(db.column(query, outputs_since))
+
+
+def _sweep(hub: Hub, needed: set[str | None], unused_since: float) -> tuple[int, int]:
+    db, count, size = hub.db, 0, 0
+    old = "SELECT digest, max(size) FROM blobs {} GROUP BY digest HAVING max(used_at) < ?"
+    for batch in batches(digest for digest in db.column(old.format(""), unused_since) if digest not in needed):
+        with db.transaction():
+            # One may have been asked for again meanwhile.
+            doomed = db.execute(old.format(f"WHERE digest IN ({marks(batch)})"), (*batch, unused_since))
+            db.executemany("DELETE FROM blobs WHERE digest = ?", [(digest,) for digest, _ in doomed])
+        for digest, its_size in doomed:
+            if not db.value("SELECT 1 FROM blobs WHERE digest = ?", digest):
+                hub.blobs.delete(digest)
+                count, size = count + 1, size + its_size
+    return count, size

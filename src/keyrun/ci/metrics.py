@@ -1,0 +1,54 @@
+"""What /metrics says of the records. Every server of one database gives the same."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from keyrun.admission.prices import usd
+from keyrun.ci.hub import Hub
+from keyrun.ci.rows import REPOS
+from keyrun.ci.workers import fleet
+
+
+class Records:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    def collect(self) -> Iterator[Metric]:
+        db, now = self._hub.db, fleet(self._hub)
+        repos = REPOS.select(db, "is_active = 1")
+        spent = db.execute("SELECT name, sum(amount) FROM spending WHERE kind = 'project' GROUP BY name")
+        states = Counter((worker.tier, worker.state) for worker in now.workers)
+        oldest = db.value("SELECT min(created_at) FROM jobs WHERE state != 'done' AND state = 'queued'")
+        gauges = {
+            ("runs", "Runs, by status.", "repo status"): db.execute(
+                "SELECT repository, status, count(*) FROM runs GROUP BY repository, status"
+            ),
+            ("lane_vcpus", "vCPUs in use.", "lane"): [(lane.lane, lane.in_use) for lane in now.lanes],
+            ("lane_waiting_tasks", "Tasks that wait.", "lane"): [(lane.lane, lane.waiting) for lane in now.lanes],
+            ("oldest_wait_seconds", "The longest that a task has been waiting.", ""): [
+                (time.time() - oldest if oldest else 0,)
+            ],
+            ("workers", "Workers seen in the last week.", "tier state"): [(*key, n) for key, n in states.items()],
+            ("spent_usd", "Metered so far, with running tasks' estimates.", "repo"): [
+                (r, usd(int(n))) for r, n in spent
+            ],
+            ("source_failing", "Whether the last fetch or poll failed.", "repo"): [
+                (r.name, bool(r.error)) for r in repos
+            ],
+            ("failing_chores", "Background work that is being retried.", "kind"): db.execute(
+                "SELECT kind, count(*) FROM wakes WHERE failures > 0 GROUP BY kind"
+            ),
+        }
+        counters = {
+            ("hits_rerun", "Stored passes that an audit ran again.", "repo"): [(r.name, r.hits_rerun) for r in repos],
+            ("wrong_hits", "Those of them that were wrong.", "repo"): [(r.name, r.wrong_hits) for r in repos],
+        }
+        for family, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
+            for (name, meaning, labels), rows in listed.items():
+                metric = family(f"keyrun_{name}", meaning, labels=labels.split())
+                for *values, number in rows:
+                    metric.add_metric(values, float(number))
+                yield metric

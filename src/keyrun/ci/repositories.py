@@ -1,0 +1,187 @@
+"""Adding repositories, and their settings."""
+
+import re
+import secrets
+from typing import Any
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+from keyrun.auth.audit_log import note
+from keyrun.auth.roles import Caller
+from keyrun.ci import policy
+from keyrun.ci.endings import end_run
+from keyrun.ci.forges import app_for, forge_of, sealed_login
+from keyrun.ci.hub import Hub
+from keyrun.ci.mirror import Mirror
+from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, Repo
+from keyrun.ci.sources import active_repo, note_branches
+from keyrun.ci.values import AddedRepository, ExternalCheck, Policy, Repositories, RepositoryInfo, SourceKind
+from keyrun.ci.versions import close_ref, current
+from keyrun.forge.clients import locate
+from keyrun.local.history import timestamp
+from keyrun.model.errors import MachineError, UsageError, did_you_mean
+
+_ADDRESS = re.compile(r"(?:(?:https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|/)[^\x00-\x1f]*")
+_DAY_S = 24 * 3600
+
+
+def visible(hub: Hub, caller: Caller) -> list[Repo]:
+    return [repo for repo in REPOS.select(hub.db, "is_active = 1 ORDER BY name") if caller.sees(repo.name)]
+
+
+def find_repo(hub: Hub, caller: Caller, name: str | None) -> Repo:
+    """With no name, the only one. One that the caller may not see does not exist."""
+    if name and caller.sees(name) and (repo := active_repo(hub, name)):
+        return repo
+    known = visible(hub, caller)
+    if not name and len(known) == 1:
+        return known[0]
+    hint = did_you_mean(name or "", [repo.name for repo in known], "`keyrun repo list` shows them.")
+    raise UsageError("unknown_repository", f'there is no repository "{name}"' if name else "name a repository", hint)
+
+
+def list_repos(hub: Hub, caller: Caller) -> Repositories:
+    return Repositories([info(hub, repo) for repo in visible(hub, caller)])
+
+
+def info(hub: Hub, repo: Repo) -> RepositoryInfo:
+    rows = EXTERNAL_CHECKS.select(hub.db, "repository = ? ORDER BY name", repo.name)
+    # An address may hold a secret in its path.
+    checks = [ExternalCheck(c.name, urlsplit(c.url).netloc.rpartition("@")[2], *c[4:]) for c in rows]
+    synced_at = timestamp(repo.synced_at) if repo.synced_at else None
+    own = repo.name, repo.url, repo.forge, repo.default_branch, repo.policy
+    return RepositoryInfo(*own, checks, synced_at, repo.error, repo.hits_rerun, repo.wrong_hits, _notes(hub, repo))
+
+
+def _notes(hub: Hub, repo: Repo) -> list[str]:
+    if repo.default_branch is None:
+        return ["it has no default branch yet; the first that it gets will be taken"]
+    head = current(hub, repo.name, f"refs/heads/{repo.default_branch}")
+    if head and head.is_prepared and not RUNS.first(hub.db, "change = ?", head.id):
+        return [f'nothing runs on {head.branch}: add check("merged", tasks = tasks(), post_merge = True)']
+    return []
+
+
+def add(
+    hub: Hub,
+    caller: Caller,
+    name: str,
+    url: str,
+    forge: SourceKind | None,
+    token: str | None,
+    rules: Policy,
+    own_url: str,
+) -> AddedRepository:
+    caller.require_every_repository("add one")
+    _refuse_if_taken(hub, name, url)
+    secret = secrets.token_hex(32)
+    repo = _located(hub, name, url, forge, token)._replace(
+        hook_secret=hub.vault.seal(secret, "hook", name), policy=rules
+    )
+    try:
+        heads = Mirror(hub, repo).remote_heads()
+    except MachineError as error:
+        hint = "Check the address, which the server must be able to reach, and the token."
+        raise UsageError("repository_unreachable", error.message, hint) from None
+    repo = repo._replace(default_branch=heads.default)
+    with hub.db.transaction():
+        _refuse_if_taken(hub, name, repo.url)
+        hub.db.execute("DELETE FROM repositories WHERE name = ?", (name,))
+        REPOS.insert(hub.db, repo)
+        # Only the default branch is news.
+        note_branches(
+            hub, name, {branch: commit for branch, commit in heads.branches.items() if branch != heads.default}
+        )
+        note(hub.db, caller, "repo.add", repo.url, name)
+        hub.wakes.wake("branches", name)
+        keep_watching(hub, name)
+    about = vars(info(hub, repo))
+    notes = about["notes"]
+    if not (client := forge_of(hub, repo)):
+        notes += [
+            "it is polled as a plain git remote; for pull requests and checks, give --forge and a token"
+        ] * url.startswith("http")
+        return AddedRepository(**about, webhook_url=None, webhook_secret=None)
+    hook_url = f"{hub.url or own_url}/api/v1/hooks/repos/{name}"
+    try:
+        client.ensure_webhook(hook_url, secret)
+    except MachineError as error:
+        notes.append(f"add the webhook by hand, for pushes and pull requests; until then it is polled: {error.message}")
+    return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
+
+
+def keep_watching(hub: Hub, name: str) -> None:
+    hub.wakes.ensure("poll", name)
+    hub.wakes.ensure("daily_audit", name, delay_s=_DAY_S)
+
+
+def configure(hub: Hub, caller: Caller, name: str, changes: dict[str, Any]) -> RepositoryInfo:
+    """`changes` has fields of the policy, `default_branch` and `token`."""
+    with hub.db.transaction():
+        before = find_repo(hub, caller, name)
+        rules = {field: tuple(value) for field, value in changes.items() if field in Policy._fields}
+        repo = before._replace(policy=before.policy._replace(**rules))
+        repo = repo._replace(default_branch=changes.get("default_branch", repo.default_branch))
+        if "token" in changes:
+            repo = repo._replace(credential=sealed_login(hub, name, "keyrun", changes["token"]))
+        REPOS.update(hub.db, name, policy=repo.policy, default_branch=repo.default_branch, credential=repo.credential)
+        for branch in hub.db.column("SELECT name FROM branches WHERE repository = ?", name):
+            if policy.is_protected(repo, branch) and not policy.is_protected(before, branch):
+                hub.db.execute("DELETE FROM branches WHERE repository = ? AND name = ?", (name, branch))
+                hub.wakes.wake("branches", name)
+        said = ", ".join(field if field == "token" else f"{field} = {value}" for field, value in changes.items())
+        note(hub.db, caller, "repo.set", said, name)
+    return info(hub, repo)
+
+
+def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
+    """Its runs and results stay, and come back if it is added again."""
+    caller.require_every_repository("remove one")
+    with hub.db.transaction():
+        repo = find_repo(hub, caller, name)
+        for change in CHANGES.select(hub.db, "repository = ? AND is_current = 1", name):
+            close_ref(hub, name, change.ref)
+        for run in RUNS.select(hub.db, f"repository = ? AND {IS_UNFINISHED}", name):
+            end_run(hub, run, "CANCELED")
+        for table in ("branches", "secrets", "external_checks"):
+            hub.db.execute(f"DELETE FROM {table} WHERE repository = ?", (name,))
+        REPOS.update(hub.db, name, is_active=False, credential=None)
+        note(hub.db, caller, "repo.remove", repo.url, name)
+    return info(hub, repo)
+
+
+def _refuse_if_taken(hub: Hub, name: str, url: str) -> None:
+    known = REPOS.find(hub.db, name)
+    if known and (known.is_active or known.url != _without_login(url)[0]):
+        why = "is a repository here already" if known.is_active else "still holds the results of another repository"
+        raise UsageError("conflict", f'"{name}" {why}', "Choose another name.")
+
+
+def _without_login(url: str) -> tuple[str, tuple[str, str] | None]:
+    try:
+        parts = urlsplit(url) if _ADDRESS.fullmatch(url) else None
+    except ValueError:
+        parts = None
+    if parts is None:
+        hint = "Give an http, https, ssh, git or file URL, or an absolute path on the server."
+        raise UsageError("bad_url", "that is not the address of a git repository", hint)
+    if parts.scheme not in ("http", "https") or parts.username is None:
+        return url, None
+    user, password = (parts.username, parts.password) if parts.password else ("keyrun", parts.username)
+    return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2])), (unquote(user), unquote(password))
+
+
+def _located(hub: Hub, name: str, given: str, forge: SourceKind | None, token: str | None) -> Repo:
+    url, login = _without_login(given)
+    login = (login[0] if login else "keyrun", token) if token else login
+    repo = Repo(name, url, "git", None, None, login and sealed_login(hub, name, *login), "", None, Policy())
+    if forge == "git":
+        return repo
+    as_github = locate(url, "github", may_probe=False)
+    has_app = as_github is not None and app_for(hub, as_github.api_url) is not None
+    place = as_github if has_app and forge is None else locate(url, forge, may_probe=login is not None)
+    if place and (login or (has_app and place.kind == "github")):
+        return repo._replace(forge=place.kind, api_url=place.api_url, slug=place.slug)
+    if forge:
+        problem = "it needs a token, or for GitHub an App" if place else "its address does not end in OWNER/NAME"
+        raise UsageError("bad_url", f"{url} cannot be used as a {forge} repository: {problem}", "See docs/server.md.")
+    return repo

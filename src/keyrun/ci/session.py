@@ -1,0 +1,100 @@
+"""The engine's session on a server: a mirror in place of a checkout, and workers in place of this machine."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cached_property
+
+from keyrun.ci.backlog import Orders, ServedBacklog, ServedTrials
+from keyrun.ci.hub import Hub
+from keyrun.ci.mirror import Mirror
+from keyrun.ci.rows import RUNS, Change, Repo, RunRow
+from keyrun.define.load import Loader
+from keyrun.define.tree import Surroundings
+from keyrun.local.backlog import Backlog
+from keyrun.local.lookup import Lookup
+from keyrun.local.project import Project
+from keyrun.local.session import Session
+from keyrun.local.trials import Trials
+from keyrun.model.errors import DefinitionError
+from keyrun.model.files import is_within
+from keyrun.model.ids import Digest
+from keyrun.model.observer import Observer
+from keyrun.model.task import Task
+from keyrun.model.trust import Origin
+from keyrun.store.store import Store
+from keyrun.toolchains import host
+from keyrun.toolchains.resolve import Resolver
+
+
+class Notes(Observer):
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warning(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+class ServedSession(Session):
+    def __init__(self, hub: Hub, store: Store, folder: str, change: Change, run: RunRow | None) -> None:
+        self.notes = Notes()
+        super().__init__(store, folder, self.notes)
+        self._hub = hub
+        self._change = change
+        self._run = run
+        self._host_tools = dict(run.host_tools or {}) if run else {}
+        self.checkout = f"{change.repository} {change.ref}"
+        self.clone = history_name(change.origin)
+        self.lender = None
+        self.loader = Loader(store, self.clone, self.observer)
+
+    @cached_property
+    def surroundings(self) -> Surroundings:
+        own = self.objects, self.sources, self.store.settings.cache, self.loader.memory
+        return Surroundings(*own, tuple(self._hub.config.rule_libraries))
+
+    @cached_property
+    def orders(self) -> Orders:
+        assert self._run, "only a run executes tasks"
+        return Orders(self._hub, self, self._change, self._run, lambda: self._host_tools[""])
+
+    def resolver(self) -> Resolver:
+        return Resolver(self.store.results, self.solve, self._host_fingerprint)
+
+    def open_backlog(
+        self, project: Project, tasks: Mapping[str, Task], lookup: Lookup, observer: Observer, jobs: int | None
+    ) -> Backlog:
+        return ServedBacklog(self.orders, project, tasks, lookup)
+
+    def open_trials(self) -> Trials:
+        return ServedTrials(self.orders)
+
+    def _host_fingerprint(self, paths: tuple[str, ...]) -> Digest:
+        """A run's keys must be the same whichever server looks at it next."""
+        for path in paths:
+            if not any(is_within(path, allowed.rstrip("/")) for allowed in self._hub.config.host_paths):
+                hint = "Ask its operator to add the folder to `host_paths` in keyrun.toml."
+                raise DefinitionError("bad_value", f"this server does not let host() mount {path}", hint)
+        if (name := f"host({':'.join(paths)})") not in self._host_tools:
+            self._host_tools = {"": Digest(os.uname().nodename), **self._host_tools, name: host.fingerprint(paths)}
+            if self._run:
+                RUNS.update(self._hub.db, self._run.id, host_tools=self._host_tools)
+        return self._host_tools[name]
+
+
+def history_name(origin: Origin) -> str:
+    """What tests' records are kept under. A fork's must not sway the repository's."""
+    return f"{origin.repository} {origin.scope}" if origin.tier == "untrusted" else origin.repository
+
+
+def origin_of(change: Change, run: RunRow | None) -> Origin:
+    """What was built on a secret stays in its run."""
+    return change.origin._replace(scope=run.id) if run and change.tier == "protected" else change.origin
+
+
+@contextmanager
+def open_session(hub: Hub, repo: Repo, change: Change, run: RunRow | None = None) -> Iterator[ServedSession]:
+    """Whoever reads git objects calls `Mirror.ensure` first."""
+    folder = Mirror(hub, repo).folder
+    with hub.store(origin_of(change, run)) as store, closing(ServedSession(hub, store, folder, change, run)) as session:
+        yield session

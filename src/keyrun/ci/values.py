@@ -1,0 +1,297 @@
+"""What the server's operations return. The API, `--json` and the MCP tools all show these."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from keyrun.admission.budgets import AccountKind, Period
+from keyrun.admission.lanes import DEFAULT_AGENT_BRANCHES, Lane
+from keyrun.auth.roles import Role, WorkerTier
+from keyrun.local.failures import Failures
+from keyrun.local.history import RunSummary
+from keyrun.model.ids import Digest, GitId
+from keyrun.model.results import Reason, Status, TaskRun
+from keyrun.model.trust import Tier
+
+SourceKind = Literal["git", "github", "gitea", "forgejo"]
+WorkerState = Literal["online", "draining", "offline", "revoked"]
+
+
+class Policy(NamedTuple):
+    """Patterns are of branches' names. None of this can be changed by a commit."""
+
+    protected: tuple[str, ...] | None = None
+    """None is the default branch alone."""
+    release: tuple[str, ...] = ()
+    """Protected too, and in the release lane."""
+    ignored: tuple[str, ...] = ()
+    agent_accounts: tuple[str, ...] = ()
+    agent_branches: tuple[str, ...] = DEFAULT_AGENT_BRANCHES
+
+
+class Hold(NamedTuple):
+    reason: Literal["approval", "budget"]
+    message: str
+    remaining_usd: float | None = None
+    """The estimate for all of the run's tasks that have not ended."""
+
+
+class RunError(NamedTuple):
+    """What kept a run from testing the code."""
+
+    code: str
+    message: str
+    hint: str
+    path: str | None
+    line: int | None
+    source_line: str | None
+    exit_status: int
+
+
+@dataclass(frozen=True)
+class ServerRun(RunSummary):
+    repo: str
+    check: str
+    ref: str
+    pull_request: int | None
+    tested_commit: GitId | None
+    """For a pull request, its merge onto the target."""
+    author: str
+    tier: Tier
+    lane: Lane
+    definitions_changed: bool
+    held: Hold | None
+    error: RunError | None
+
+
+@dataclass(frozen=True)
+class ServerRuns:
+    runs: list[ServerRun]
+
+
+class ActiveTask(NamedTuple):
+    task: str
+    status: Status
+    detail: str
+    """The worker that has it, or what it waits for."""
+    reasons: tuple[Reason, ...]
+
+
+@dataclass(frozen=True)
+class ServerRunDetail(ServerRun):
+    tasks: list[TaskRun]
+    active: list[ActiveTask]
+    vcpu_seconds: float
+    usd: float
+    """Both as metered."""
+    notes: list[str]
+    answer: Any
+    """What a culprit search or an audit found, or what another CI system reported."""
+
+
+@dataclass(frozen=True)
+class ServerFailures(Failures):
+    status: Status
+    """With any but PASSED and FAILED, not every task has been judged."""
+    error: RunError | None
+    failed_elsewhere: list[str]
+    """Checks of other CI systems."""
+
+
+class ExternalCheck(NamedTuple):
+    name: str
+    url: str
+    required: bool
+    post_merge: bool
+
+
+@dataclass(frozen=True)
+class RepositoryInfo:
+    name: str
+    url: str
+    forge: SourceKind
+    default_branch: str | None
+    policy: Policy
+    external_checks: list[ExternalCheck]
+    synced_at: str | None
+    error: str | None
+    hits_rerun: int
+    wrong_hits: int
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class AddedRepository(RepositoryInfo):
+    webhook_url: str | None
+    webhook_secret: str | None
+
+
+@dataclass(frozen=True)
+class Repositories:
+    repositories: list[RepositoryInfo]
+
+
+@dataclass(frozen=True)
+class AddedCheck:
+    name: str
+    secret: str
+
+
+@dataclass(frozen=True)
+class TokenInfo:
+    id: str
+    name: str
+    role: Role
+    tier: WorkerTier | None
+    repositories: list[str] | None
+    session: str | None
+    campaign: str | None
+    created_at: str
+    expires_at: str | None
+    revoked_at: str | None
+
+
+@dataclass(frozen=True)
+class CreatedToken(TokenInfo):
+    token: str
+
+
+@dataclass(frozen=True)
+class RevokedToken(TokenInfo):
+    results_revoked: int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    tokens: list[TokenInfo]
+
+
+class SecretInfo(NamedTuple):
+    repo: str
+    name: str
+    task: str
+    branch: str
+    lane: str
+    updated_at: str
+
+
+@dataclass(frozen=True)
+class SecretList:
+    secrets: list[SecretInfo]
+
+
+class BudgetUse(NamedTuple):
+    kind: AccountKind
+    name: str
+    period: Period
+    cap_usd: float | None
+    spent_usd: float
+    """With the estimates of tasks that are running."""
+    left_usd: float | None
+
+
+class HeldRun(NamedTuple):
+    run: str
+    repo: str
+    ref: str
+    message: str
+    remaining_usd: float | None
+
+
+@dataclass(frozen=True)
+class Budgets:
+    budgets: list[BudgetUse]
+    held: list[HeldRun]
+    vcpu_hour_usd: float
+
+
+class WorkerInfo(NamedTuple):
+    id: str
+    name: str
+    token: str
+    tier: WorkerTier
+    platform: str
+    cpus: int
+    memory: int
+    gpus: int
+    state: WorkerState
+    running: int
+    seen_at: str
+
+
+class LaneUse(NamedTuple):
+    lane: Lane
+    floor: int
+    cap: int | None
+    in_use: int
+    waiting: int
+
+
+@dataclass(frozen=True)
+class Fleet:
+    workers: list[WorkerInfo]
+    lanes: list[LaneUse]
+
+
+class AuditEntry(NamedTuple):
+    number: int
+    at: str
+    actor: str
+    action: str
+    repo: str | None
+    subject: str
+
+
+@dataclass(frozen=True)
+class AuditLog:
+    entries: list[AuditEntry]
+
+
+@dataclass(frozen=True)
+class OutputTree:
+    run: str
+    task: str
+    tree: Digest
+
+
+@dataclass(frozen=True)
+class Provenance:
+    run: str
+    task: str
+    verified: bool
+    problems: list[str]
+    tier: Tier
+    worker: str
+    public_key: str
+    envelope: Any
+    statement: Any
+
+
+@dataclass(frozen=True)
+class SharedHistory:
+    commit: GitId | None
+    """One that the server has with all of its history."""
+
+
+@dataclass(frozen=True)
+class SetupLink:
+    url: str
+
+
+@dataclass(frozen=True)
+class Backup:
+    path: str
+    rows: int
+    blobs: int
+    master_key_file: str
+
+
+@dataclass(frozen=True)
+class Expired:
+    executions: int
+    blobs: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Done:
+    ok: bool = True

@@ -1,0 +1,125 @@
+"""Enrolling workers, and what is known of them."""
+
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from keyrun.admission.lanes import LANES
+from keyrun.admission.prices import Size
+from keyrun.auth.audit_log import note
+from keyrun.auth.roles import Caller, Forbidden
+from keyrun.ci.hub import Hub
+from keyrun.ci.leases import lose
+from keyrun.ci.rows import IS_UNFINISHED, LEASES, WORKERS, Job, Worker
+from keyrun.ci.values import Fleet, LaneUse, WorkerInfo, WorkerState
+from keyrun.local.history import timestamp
+from keyrun.model.errors import UsageError
+from keyrun.model.ids import canonical_json, digest_of
+from keyrun.model.trust import Tier
+from keyrun.model.units import format_size
+from keyrun.remote.messages import Enrolled
+from keyrun.store.results import Results
+
+_LISTED_S = 7 * 24 * 3600
+_BEATS_PER_LEASE = 10
+
+
+class Machine(NamedTuple):
+    name: str
+    platform: str
+    host: str
+    size: Size
+    runs_open: bool | None
+    """None leaves it to the tier: a fork gets no network unless the worker says so."""
+    instance: str
+
+
+def tiers_of(caller: Caller) -> list[Tier]:
+    assert caller.tier
+    return ["shared", "protected"] if caller.tier == "mixed" else [caller.tier]
+
+
+def enroll(hub: Hub, caller: Caller, machine: Machine, keys: dict[str, str]) -> Enrolled:
+    """A worker is its token and its keys. One that starts again gives up what it held before."""
+    db, tiers = hub.db, tiers_of(caller)
+    if sorted(keys) != sorted(tiers) or len(set(keys.values())) < len(keys):
+        raise Forbidden(f"this token takes one key for each of these tiers: {', '.join(tiers)}", "Send those.")
+    assert caller.tier
+    runs_open = caller.tier != "untrusted" if machine.runs_open is None else machine.runs_open
+    worker = Worker(
+        f"w-{digest_of(canonical_json([caller.id, keys]))[:14]}", caller.id, machine.name, caller.tier, keys,
+        machine.platform, machine.host, *machine.size, runs_open, machine.instance, time.time(),
+    )  # fmt: skip
+    with db.transaction():
+        if known := WORKERS.find(db, worker.id):
+            worker_of(hub, caller, worker.id)
+            WORKERS.update(db, worker.id, **worker._asdict())
+            if known.instance != worker.instance:
+                for lease in LEASES.select(db, "worker = ? AND ending IS NULL", worker.id):
+                    lose(hub, lease, f"the worker {worker.name} was restarted")
+        else:
+            for tier in tiers:
+                key = bytes.fromhex(keys[tier])
+                if db.value("SELECT 1 FROM signers WHERE key_id = ?", digest_of(key)):
+                    raise Forbidden("another worker has this key", "Make a new key.")
+                Results(db, hub.blobs).trust(digest_of(key), key, tier)
+            WORKERS.insert(db, worker)
+            note(db, caller, "worker.enroll", f"{worker.name} ({worker.id}): {worker.tier}")
+        hub.queue_changed()
+    return Enrolled(worker.id, hub.config.lease / _BEATS_PER_LEASE)
+
+
+def worker_of(hub: Hub, caller: Caller, worker_id: str) -> Worker:
+    if worker := WORKERS.first(hub.db, "id = ? AND token = ? AND is_revoked = 0", worker_id, caller.id):
+        return worker
+    raise UsageError("unknown_worker", f'this token has no worker "{worker_id}"', "Enroll first.")
+
+
+def drain(hub: Hub, worker: Worker, instance: str) -> None:
+    with hub.db.transaction():
+        hub.db.execute("UPDATE workers SET instance = '' WHERE id = ? AND instance = ?", (worker.id, instance))
+        hub.queue_changed()
+
+
+def fleet(hub: Hub) -> Fleet:
+    db, now = hub.db, time.time()
+    leases = LEASES.select(db, "ending IS NULL")
+    running = Counter(lease.worker for lease in leases)
+    workers = [
+        WorkerInfo(
+            w.id, w.name, w.token, w.tier, w.platform, w.cpus, w.memory, w.gpus,
+            _state(hub, w, running[w.id]),
+            running[w.id], timestamp(w.seen_at),
+        )
+        for w in WORKERS.select(db, "seen_at > ? ORDER BY name, id", now - _LISTED_S)
+    ]  # fmt: skip
+    query = f"""SELECT lane, count(DISTINCT job) FROM runs JOIN wants ON run = runs.id JOIN jobs ON jobs.id = job
+                WHERE {IS_UNFINISHED} AND state = 'queued' GROUP BY lane"""
+    waiting, limits = dict(db.execute(query)), hub.config.limits
+    used = {lane: sum(lease.vcpus for lease in leases if lease.lane == lane) for lane in LANES}
+    return Fleet(workers, [LaneUse(lane, *limits[lane], used[lane], waiting.get(lane, 0)) for lane in LANES])
+
+
+def _state(hub: Hub, worker: Worker, running: int) -> WorkerState:
+    if worker.is_revoked:
+        return "revoked"
+    if time.time() - worker.seen_at > hub.config.lease:
+        return "offline"
+    return "online" if worker.instance else "draining" if running else "offline"
+
+
+def online(hub: Hub) -> list[Worker]:
+    return WORKERS.select(hub.db, "is_revoked = 0 AND instance != '' AND seen_at > ?", time.time() - hub.config.lease)
+
+
+def what_it_waits_for(job: Job, workers: list[Worker]) -> str:
+    for worker in workers:
+        is_large_enough = worker.tier == "mixed" or job.size.fits_in(worker.size)
+        is_willing = job.tier in worker.keys and job.host in (None, worker.host) and job.is_open <= worker.runs_open
+        if is_willing and is_large_enough and job.platform == worker.platform and job.gpus <= worker.gpus:
+            return "its turn"
+    needs = [job.platform, f"{job.cpus} cpus", format_size(job.memory)]
+    needs += (
+        [f"{job.gpus} gpus"] * bool(job.gpus) + ["open tasks"] * job.is_open + [f"the host {job.host}"] * bool(job.host)
+    )
+    return f"a worker of the {job.tier} tier with {', '.join(needs)}; none is online"

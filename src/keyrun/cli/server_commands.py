@@ -1,0 +1,98 @@
+"""The commands that run a server or a worker, and look after their machine."""
+
+import os
+
+import click
+
+from keyrun.cli.commands import json_option, keyrun
+from keyrun.cli.output import show
+from keyrun.cli.place import ask, connect
+from keyrun.cli.text import counted
+
+config_option = click.option(
+    "--config", type=click.Path(exists=True, dir_okay=False, resolve_path=True), metavar="FILE",
+    help="The server's settings. Default: the file last given, or keyrun.toml in KEYRUN_HOME.",
+)  # fmt: skip
+
+
+@keyrun.command()
+@click.option("--listen", metavar="HOST:PORT", help="Default: 127.0.0.1:8470.")
+@config_option
+def serve(listen: str | None, config: str | None) -> None:
+    """Run a team's CI: with no settings, on SQLite and this disk, with a worker of its own."""
+    from keyrun.api.serve import serve
+
+    serve(listen, config)
+
+
+@keyrun.group(invoke_without_command=True)
+@click.option("--name", metavar="NAME", help="Default: the host's name.")
+@click.option("--cpus", type=click.IntRange(1, 4096), metavar="N", help="How many its tasks may take together.")
+@click.option("--memory", metavar="SIZE", help="Likewise, such as 32GiB.")
+@click.option("--gpus", type=click.IntRange(0), metavar="N", help="Likewise.")
+@click.option("--open/--no-open", "runs_open", default=None,
+              help="Whether to take open tasks, which get this host's network. Default: unless untrusted.")  # fmt: skip
+def worker(name: str | None, cpus: int | None, memory: str | None, gpus: int | None, runs_open: bool | None) -> None:
+    """Execute tasks for KEYRUN_SERVER, in the tier of KEYRUN_TOKEN.
+
+    SIGTERM lets the running tasks end. A second signal stops them, and they run again elsewhere.
+    """
+    if click.get_current_context().invoked_subcommand:
+        return
+    from keyrun.store.settings import read_settings, size_setting
+    from keyrun.worker.logs import log_as_json
+    from keyrun.worker.loop import Options, Worker
+
+    options = Options(name, cpus, size_setting("--memory", memory) if memory else None, gpus, runs_open)
+    with connect() as client:
+        log_as_json()
+        Worker(client, read_settings(), options).run()
+
+
+@worker.command("list")
+@json_option
+def list_workers(as_json: bool) -> None:
+    """List the server's workers and lanes."""
+    from keyrun.ci.values import Fleet
+    from keyrun.cli import server_text
+
+    ask(Fleet, lambda client: client.get("/workers"), as_json, server_text.fleet)
+
+
+@keyrun.command()
+@click.argument("file", type=click.Path(dir_okay=False))
+@config_option
+@json_option
+def backup(file: str, config: str | None, as_json: bool) -> None:
+    """Write the server's records and blobs to FILE. Run it on the server's machine, which may go on serving."""
+    from keyrun.ci.backup import back_up
+    from keyrun.ci.home import Home
+    from keyrun.ci.hub import Hub
+
+    with Hub(Home(config)) as hub:
+        made = back_up(hub, os.path.abspath(file))
+    amount = f"{counted(made.rows, 'record')} and {counted(made.blobs, 'blob')}"
+    caution = f"It is of no use without {made.master_key_file}: keep a copy of that apart."
+    show(made, as_json, lambda _: f"Wrote {amount} to {made.path}.\n{caution}")
+
+
+@keyrun.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False))
+@click.option(
+    "--master-key", type=click.Path(exists=True, dir_okay=False), metavar="FILE", help="The old server's master.key."
+)
+@config_option
+@json_option
+def restore(file: str, master_key: str | None, config: str | None, as_json: bool) -> None:
+    """Fill a new server's database and blob store from a backup. They need not be of the same kinds."""
+    from keyrun.ci.backup import restore
+    from keyrun.ci.home import Home
+
+    home = Home(config)
+    made = restore(home, file, master_key)
+    home.remember_config()
+    show(
+        made,
+        as_json,
+        lambda _: f"Restored {counted(made.rows, 'record')} and {counted(made.blobs, 'blob')}. Next: `keyrun serve`.",
+    )

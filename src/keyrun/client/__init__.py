@@ -1,0 +1,1 @@
+"""Operations on a server that need work on this machine too."""

@@ -1,0 +1,195 @@
+"""`keyrun worker`: enroll, claim, keep the leases alive, and drain."""
+
+import itertools
+import logging
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from keyrun.admission.prices import Size
+from keyrun.model.errors import KeyrunError, UsageError
+from keyrun.model.observer import Observer
+from keyrun.model.plain import revive
+from keyrun.remote.client import Client, Unreachable
+from keyrun.remote.messages import Assignment, Claimed, Enrolled, Heartbeat
+from keyrun.sandbox.capacity import machine_capacity
+from keyrun.sandbox.gpus import host_gpus
+from keyrun.store.folders import make_state_folder
+from keyrun.store.locks import FileLock
+from keyrun.store.settings import Settings
+from keyrun.store.signer import signer_at
+from keyrun.toolchains.host import host_platform
+from keyrun.worker.attempt import Attempt
+from keyrun.worker.bench import Bench
+
+_CLAIM_WAIT_S = 20
+_PULSE_S = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+class Options(NamedTuple):
+    name: str | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    gpus: int | None = None
+    runs_open: bool | None = None
+
+
+class _Logged(Observer):
+    def warning(self, message: str) -> None:
+        _log.warning(message)
+
+    def prepared(self, label: str) -> None:
+        _log.info(f"done {label}")
+
+
+class Worker:
+    def __init__(self, client: Client, settings: Settings, options: Options) -> None:
+        self._client = client
+        self._options = options
+        self._draining, self._quitting = threading.Event(), threading.Event()
+        self._instance = os.urandom(8).hex()
+        self._attempts: dict[str, tuple[Attempt, threading.Thread | None, Bench | None]] = {}
+        token = self._when_reachable("GET", "/token")
+        if token["role"] != "worker":
+            hint = "Make one with `keyrun token create --role worker --tier shared`."
+            raise UsageError("forbidden", f"KEYRUN_TOKEN has the role {token['role']}, and not worker", hint)
+        self._is_mixed = token["tier"] == "mixed"
+        self._settings, self._slot = _own_folder(settings, token["id"])
+        tiers = ["shared", "protected"] if self._is_mixed else [token["tier"]]
+        self._signers = {tier: signer_at(f"{self._settings.home}/{tier}.key", _Logged()) for tier in tiers}
+
+    def run(self) -> None:
+        """The first signal lets running tasks end. The second stops them, and they run again elsewhere."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: self._stop())
+        benches = [self._new_bench()]
+        try:
+            benches[0].tools(40)  # a machine with no sandbox must not enroll, and fail every task that it is given
+            enrolled = self._enroll()
+            threading.Thread(target=self._pulse, args=(enrolled,), daemon=True).start()
+            while not self._draining.is_set():
+                self._start(self._claim(enrolled.worker), benches)
+                self._tidy(benches)
+            _log.info("draining", extra={"tasks": len(self._attempts)})
+        except BaseException:
+            self._quit()
+            raise
+        finally:
+            for _, thread, _ in list(self._attempts.values()):
+                if thread:
+                    thread.join()
+            for bench in benches:
+                bench.close()
+            self._slot.release()
+
+    def _stop(self) -> None:
+        if self._draining.is_set():
+            self._quit()
+        self._draining.set()
+
+    def _quit(self) -> None:
+        self._quitting.set()
+        for attempt, _, _ in list(self._attempts.values()):
+            attempt.cancel.set()
+
+    def _new_bench(self) -> Bench:
+        return Bench(self._settings, _Logged(), self._quitting)
+
+    def _enroll(self) -> Enrolled:
+        options, machine, gpus = self._options, machine_capacity(), len(host_gpus())
+        if (options.gpus or 0) > gpus:
+            raise UsageError("usage", f"--gpus is {options.gpus}, and this machine has {gpus}", "See `nvidia-smi`.")
+        size = Size(
+            options.cpus or machine.cpus,
+            options.memory or machine.memory,
+            gpus if options.gpus is None else options.gpus,
+        )
+        about = {"name": options.name or os.uname().nodename, "platform": host_platform(), "host": os.uname().nodename}
+        keys = {tier: signer.public_key.hex() for tier, signer in self._signers.items()}
+        body = about | size._asdict() | {"keys": keys, "runs_open": options.runs_open, "instance": self._instance}
+        enrolled = revive(Enrolled, self._when_reachable("POST", "/workers", json=body))
+        _log.info("enrolled", extra={"worker": enrolled.worker, "tiers": list(keys), **size._asdict()})
+        return enrolled
+
+    def _when_reachable(self, method: str, path: str, **body: Any) -> Any:
+        tries = itertools.count()
+        while True:
+            try:
+                return self._client.call(method, path, **body)
+            except Unreachable as error:
+                if next(tries) % 30 == 0:
+                    _log.warning(f"{error.message}; trying again")
+                if self._draining.wait(1):
+                    raise
+
+    def _claim(self, worker: str) -> Assignment | None:
+        with suppress(Unreachable):  # only once it is draining
+            asked = {"instance": self._instance, "wait_s": _CLAIM_WAIT_S}
+            claimed = revive(Claimed, self._when_reachable("POST", f"/workers/{worker}/claim", json=asked))
+            if claimed.is_draining:
+                self._draining.set()
+            return claimed.assignment
+        return None
+
+    def _start(self, assignment: Assignment | None, benches: list[Bench]) -> None:
+        if assignment is None:
+            return
+        attempt = Attempt(self._client, assignment, self._quitting)
+        self._attempts[attempt.lease] = attempt, None, None
+        try:
+            benches += [self._new_bench()] if benches[-1].is_old else []
+            bench, signer = benches[-1], self._signers[assignment.origin.tier]
+            tools = bench.tools(assignment.spec.id_length)
+        except (KeyrunError, OSError) as error:
+            attempt.fail(error)
+            del self._attempts[attempt.lease]
+            return
+
+        def perform() -> None:
+            try:
+                attempt.perform(bench, tools, signer, self._is_mixed)
+            finally:
+                del self._attempts[attempt.lease]
+
+        thread = threading.Thread(target=perform, name=attempt.lease)
+        self._attempts[attempt.lease] = attempt, thread, bench
+        thread.start()
+
+    def _tidy(self, benches: list[Bench]) -> None:
+        in_use = [bench for _, _, bench in list(self._attempts.values())]
+        for bench in [bench for bench in benches[:-1] if bench not in in_use]:
+            benches.remove(bench)
+            bench.close()
+
+    def _pulse(self, enrolled: Enrolled) -> None:
+        path, due, has_said_so = f"/workers/{enrolled.worker}", 0.0, False
+        while True:
+            time.sleep(_PULSE_S)
+            attempts = {lease: each[0] for lease, each in list(self._attempts.items())}
+            with suppress(KeyrunError):
+                if self._draining.is_set() and not has_said_so:
+                    has_said_so = bool(self._client.post(f"{path}/drain", instance=self._instance))
+                if time.monotonic() > due:
+                    for lease in revive(Heartbeat, self._client.post(f"{path}/heartbeat", leases=list(attempts))).stop:
+                        attempts[lease].cancel.set()
+                    due = time.monotonic() + enrolled.heartbeat_s
+            for attempt in attempts.values():
+                with suppress(KeyrunError):
+                    if time.monotonic() < due:  # a log must not hold a heartbeat up
+                        attempt.send_log()
+
+
+def _own_folder(settings: Settings, token_id: str) -> tuple[Settings, FileLock]:
+    """Each token has its own keys and caches, and so has each of several processes that share one."""
+    make_state_folder(settings.home)
+    for number in itertools.count(1):
+        folder = os.path.join(settings.home, "workers", f"{os.path.basename(token_id)}-{number}")
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        if slot := FileLock.try_take(folder + ".lock"):
+            return settings._replace(home=folder), slot
+    raise AssertionError
