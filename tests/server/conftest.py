@@ -37,6 +37,13 @@ def scaled(tmp_path_factory, postgres, minio):
         yield site
 
 
+@pytest.fixture(scope="session")
+def bare(tmp_path_factory):
+    """With no worker, for tests that play one."""
+    with Site(tmp_path_factory.mktemp("bare"), worker={"enabled": False}, lease="10m") as site:
+        yield site
+
+
 @pytest.fixture(params=["single", "scaled"])
 def site(request):
     return request.getfixturevalue(request.param)
@@ -46,7 +53,7 @@ def site(request):
 def projects_are_removed(request):
     """Or a site would go on polling for each test that has used it."""
     yield
-    for name in {"single", "scaled", "site"}.intersection(request.node.funcargs):
+    for name in {"single", "scaled", "bare", "site"}.intersection(request.node.funcargs):
         site = request.node.funcargs[name]
         for repo in site.api("GET", "/repos")["repositories"]:
             site.api("DELETE", "/repos", repo=repo["name"])

@@ -6,10 +6,11 @@ import os
 import signal
 import subprocess
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import tomli_w
 
+from keyrun.db.server import Database
 from tests.support.repo import KEYRUN, Repo, Report, clean_env, wait_until
 from tests.support.services import answers, free_port, loopback_client
 
@@ -79,7 +80,7 @@ class Site:
         self.servers = [
             Server(folder / f"server-{n}", self._server_env, self.settings) for n in range(1 + self.is_scaled)
         ]
-        self.workers = []
+        self.workers, self.tiers = [], ("protected", "shared", "untrusted") if self.is_scaled else ()
         self._turns = itertools.count()
         self.http = loopback_client()
 
@@ -90,7 +91,7 @@ class Site:
             self.owner = self.on_server("token", "create", "--role", "owner")["token"]
             for server in self.servers:
                 server.ready()
-            for tier in ("protected", "shared", "untrusted") if self.is_scaled else ():
+            for tier in self.tiers:
                 self.add_worker(tier)
         except BaseException:
             self.__exit__(True)
@@ -112,6 +113,9 @@ class Site:
 
     def on_server(self, *args, status=0):
         return Repo(self.folder, self.servers[0].env).json(*args, status=status)
+
+    def records(self):
+        return closing(Database(self.settings.get("database") or f"sqlite:///{self.servers[0].home}/server/records.db"))
 
     def request(self, method, path, token=None, **options):
         headers = {"Authorization": f"Bearer {token or self.owner}"} | options.pop("headers", {})

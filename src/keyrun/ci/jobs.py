@@ -1,5 +1,6 @@
 """Jobs, and the runs that want them. Each function is called in a transaction."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from keyrun.db.protocol import batches, marks
 from keyrun.model.trust import Origin
 from keyrun.store.results import readable_by
 
+_HAS_A_WORKER = """EXISTS (SELECT 1 FROM workers WHERE workers.tier IN (jobs.tier, 'mixed') AND is_revoked = 0
+                           AND workers.platform = jobs.platform AND seen_at > ?)"""
+
 
 class Order(NamedTuple):
     job: Job
@@ -18,13 +22,13 @@ class Order(NamedTuple):
 
 
 def place(hub: Hub, reader: Origin, orders: Sequence[Order]) -> None:
-    """A want joins a job under way for its key, if `reader` could read that job's result."""
+    """A want joins a job under way for its key, if `reader` could read its result and a worker could take it."""
     readable, values = readable_by(reader)
     under_way: dict[str, str] = {}
     for keys in batches({order.job.key for order in orders if order.job.is_joinable}):
         query = f"""SELECT key, id FROM jobs WHERE key IN ({marks(keys)}) AND state != 'done' AND is_joinable = 1
-                    AND {readable} ORDER BY state DESC, tier DESC"""
-        under_way |= dict(hub.db.execute(query, (*keys, *values)))
+                    AND {readable} AND (tier = ? OR state = 'leased' OR {_HAS_A_WORKER}) ORDER BY state DESC, tier DESC"""
+        under_way |= dict(hub.db.execute(query, (*keys, *values, reader.tier, time.time() - hub.config.lease)))
     new, wants = [], []
     for order in orders:
         job_id = under_way.setdefault(order.job.key, order.job.id) if order.job.is_joinable else order.job.id

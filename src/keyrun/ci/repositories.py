@@ -96,12 +96,11 @@ def add(
         keep_watching(hub, name)
     about = vars(info(hub, repo))
     notes = about["notes"]
-    if not (client := forge_of(hub, repo)):
-        notes += [
-            "it is polled as a plain git remote; for pull requests and checks, give --forge and a token"
-        ] * url.startswith("http")
-        return AddedRepository(**about, webhook_url=None, webhook_secret=None)
     hook_url = f"{hub.url or own_url}/api/v1/hooks/repos/{name}"
+    if not (client := forge_of(hub, repo)):
+        if url.startswith("http"):
+            notes.append("it is polled as a plain git remote; for pull requests and checks, give --forge and a token")
+        return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
     try:
         client.ensure_webhook(hook_url, secret)
     except MachineError as error:

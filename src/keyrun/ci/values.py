@@ -121,8 +121,8 @@ class RepositoryInfo:
 
 @dataclass(frozen=True)
 class AddedRepository(RepositoryInfo):
-    webhook_url: str | None
-    webhook_secret: str | None
+    webhook_url: str
+    webhook_secret: str
 
 
 @dataclass(frozen=True)

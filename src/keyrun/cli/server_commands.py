@@ -32,21 +32,19 @@ def serve(listen: str | None, config: str | None) -> None:
 @click.option("--gpus", type=click.IntRange(0), metavar="N", help="Likewise.")
 @click.option("--open/--no-open", "runs_open", default=None,
               help="Whether to take open tasks, which get this host's network. Default: unless untrusted.")  # fmt: skip
-def worker(name: str | None, cpus: int | None, memory: str | None, gpus: int | None, runs_open: bool | None) -> None:
+def worker(name: str | None, cpus: int | None, memory: str | None, gpus: int | None, runs_open: bool | None) -> int:
     """Execute tasks for KEYRUN_SERVER, in the tier of KEYRUN_TOKEN.
 
     SIGTERM lets the running tasks end. A second signal stops them, and they run again elsewhere.
     """
     if click.get_current_context().invoked_subcommand:
-        return
+        return 0
     from keyrun.store.settings import read_settings, size_setting
-    from keyrun.worker.logs import log_as_json
-    from keyrun.worker.loop import Options, Worker
+    from keyrun.worker.loop import Options, work
 
     options = Options(name, cpus, size_setting("--memory", memory) if memory else None, gpus, runs_open)
     with connect() as client:
-        log_as_json()
-        Worker(client, read_settings(), options).run()
+        return work(client, read_settings(), options)
 
 
 @worker.command("list")

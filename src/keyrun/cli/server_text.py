@@ -65,8 +65,8 @@ def repository(value: values.RepositoryInfo) -> str:
         value.hits_rerun
     )
     rows += labelled("error", filter(None, [value.error]))
-    if isinstance(value, values.AddedRepository) and value.webhook_url and value.notes:
-        rows += [("webhook", value.webhook_url), ("secret", value.webhook_secret or "")]
+    if isinstance(value, values.AddedRepository) and value.forge != "git" and value.notes:
+        rows += [("webhook", value.webhook_url), ("secret", value.webhook_secret)]
     rows += labelled("note", value.notes)
     return "\n".join([f"{value.name}: {value.url} ({value.forge})", *table(("", *row) for row in rows)])
 

@@ -24,6 +24,7 @@ from keyrun.store.signer import signer_at
 from keyrun.toolchains.host import host_platform
 from keyrun.worker.attempt import Attempt
 from keyrun.worker.bench import Bench
+from keyrun.worker.logs import log_as_json
 
 _CLAIM_WAIT_S = 20
 _PULSE_S = 0.25
@@ -182,6 +183,17 @@ class Worker:
                 with suppress(KeyrunError):
                     if time.monotonic() < due:  # a log must not hold a heartbeat up
                         attempt.send_log()
+
+
+def work(client: Client, settings: Settings, options: Options) -> int:
+    """Returns the exit status."""
+    log_as_json()
+    try:
+        Worker(client, settings, options).run()
+    except KeyrunError as error:
+        _log.error(f"the worker has stopped: {error.message}", extra={"code": error.code, "hint": error.hint})
+        return error.exit_status
+    return 0
 
 
 def _own_folder(settings: Settings, token_id: str) -> tuple[Settings, FileLock]:

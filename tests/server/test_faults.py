@@ -1,0 +1,149 @@
+"""Servers and workers that die or stop in the middle of a run."""
+
+import hashlib
+import signal
+
+import pytest
+
+from tests.support.repo import wait_until
+from tests.support.site import held
+
+PRICE_OF_A_SECOND = 12_500
+"""In nano-dollars, at $0.045 an hour."""
+
+
+def chain(folder):
+    return f"""
+        first = task(name = "first", run = "mkdir out; date +%N > out/n; {held(folder)}", outputs = ["out"])
+        task(name = "second", run = "cat out/n", deps = [first])
+    """
+
+
+def assert_charged_once(project, run, executions):
+    """Each execution that gave a result has one charge, no other lease has any, and no estimate is left over."""
+    with project.site.records() as db:
+        leases = db.execute("SELECT ending, cost, vcpu_seconds FROM leases WHERE run = ?", (run["run"],))
+    assert [ending for ending, cost, _ in leases if cost] == ["finished"] * executions
+    total = sum(seconds for _, _, seconds in leases) * PRICE_OF_A_SECOND / 1e9
+    spent = [each["spent_usd"] for each in project.api("GET", "/budgets")["budgets"]]
+    assert [run["usd"], *spent] == [total] * 3
+    return [ending for ending, _, _ in leases]
+
+
+def test_a_killed_server_loses_no_run_and_doubles_no_charge(site, tmp_path):
+    project = site.project(tmp_path, chain(tmp_path)).watch()
+    gate = project.gate()
+    for server in site.servers:
+        server.stop()
+    for server in site.servers:
+        server.start()
+    for server in site.servers:
+        server.ready()
+    # A server's own worker dies with it. Any other goes on, and its task is not run again.
+    (gate if site.is_scaled else project.gate()).write_text("go")
+    run = project.verdict()
+    assert (run["status"], run.ran, len(project.runs())) == ("PASSED", {"first", "second"}, 1)
+    assert assert_charged_once(project, run, 2).count("lost") == (0 if site.is_scaled else 1)
+
+
+def test_the_other_server_takes_over_what_a_killed_one_was_doing(scaled, tmp_path):
+    project = scaled.project(tmp_path, 'task(name = "t", run = "cat x", inputs = ["x"])', {"x": "0"}).watch()
+    project.verdict()
+    doomed = scaled.servers[0]
+    slow = "[n for n in range(3000) for m in range(10000) if m < 0]\n"  # so that it is caught planning
+    starlark = (project.path / ".keyrun/ci.star").read_text()
+    project.write({".keyrun/ci.star": f"{starlark}\n{slow}", "x": "1"})
+    project.env["KEYRUN_SERVER"] = doomed.url
+    with scaled.records() as db:
+        scaled.servers[1].process.send_signal(signal.SIGSTOP)
+        try:
+            client = project.start("run", "--remote")
+            query = """SELECT 1 FROM wakes JOIN dbos.workflow_status ON workflow_uuid = workflow
+                       WHERE kind = 'run' AND status = 'PENDING' """
+            wait_until(lambda: db.value(query))
+            doomed.stop()
+        finally:
+            scaled.servers[1].process.send_signal(signal.SIGCONT)
+            client.kill()
+            client.communicate()
+    try:
+        run = project.reaches(None, "PASSED", "FAILED", check="remote")
+        assert (run["status"], run.ran) == ("PASSED", {"t"})
+        assert any("taking over" in line["message"] for line in scaled.servers[1].lines)
+    finally:
+        doomed.start().ready()
+
+
+def test_a_killed_workers_task_runs_again_elsewhere_and_is_charged_once(scaled, tmp_path):
+    project = scaled.project(tmp_path, chain(tmp_path))
+    doomed = scaled.worker_for("protected")
+    project.watch().gate()
+    doomed.stop()
+    spare = scaled.add_worker("protected")
+    gate = project.gate()
+    assert spare.home in gate.parents
+    gate.write_text("go")
+    run = project.verdict()
+    assert (run["status"], run.ran) == ("PASSED", {"first", "second"})
+    assert assert_charged_once(project, run, 2).count("lost") == 1
+
+
+def test_a_worker_that_comes_back_too_late_is_not_believed(scaled, tmp_path):
+    project, late = scaled.project(tmp_path, chain(tmp_path)), scaled.worker_for("protected")
+    stale = project.watch().gate()
+    late.process.send_signal(signal.SIGSTOP)
+    try:
+        stale.write_text("go")
+        spare = scaled.add_worker("protected")
+        gate = project.gate()
+    finally:
+        late.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: any("holds no live lease" in line["message"] for line in late.lines))
+    gate.write_text("go")
+    run = project.verdict()
+    assert project.api("GET", "/provenance", task="first")["worker"] == spare.name
+    assert_charged_once(project, run, 2)
+    assert spare.stop(signal.SIGTERM) == 0
+
+
+def test_sigterm_drains_a_worker_and_a_second_one_hands_its_tasks_back(scaled, tmp_path):
+    starlark = f"""
+        task(name = "a", run = "{held(tmp_path, "a")}")
+        task(name = "b", run = "{held(tmp_path, "b")}")
+        task(name = "deploy", level = "open", run = "{held(tmp_path, "deploy")}")
+        task(name = "later", run = "true", deps = ["a"])
+        check("merged", tasks = tasks(), post_merge = True)
+    """
+    project, worker = scaled.project(tmp_path, starlark), scaled.worker_for("protected")
+    project.watch()
+    gate, *_ = [project.gate(name) for name in ("a", "b", "deploy")]
+    worker.process.send_signal(signal.SIGTERM)
+    wait_until(
+        lambda: (worker.name, "draining") in [(w["name"], w["state"]) for w in scaled.api("GET", "/workers")["workers"]]
+    )
+    gate.write_text("go")
+
+    def active():
+        return {task["task"]: task["status"] for task in project.reaches(project.head, "RUNNING")["active"]}
+
+    wait_until(lambda: active() == {"b": "RUNNING", "deploy": "RUNNING", "later": "QUEUED"})
+    assert worker.stop(signal.SIGTERM) == 0
+    scaled.add_worker("protected")
+    project.gate("b").write_text("go")
+    run = project.verdict()
+    assert run.each("verdict") == {"a": "passed", "b": "passed", "later": "passed", "deploy": "machine"}
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("rot")])
+def test_outputs_that_the_server_has_lost_are_made_again(single, tmp_path, damage):
+    starlark = """
+        gen = task(name = "gen", run = "cp seed out", inputs = ["seed"], outputs = ["out"])
+        task(name = "use", run = "cmp out want", inputs = ["want", "n"], deps = [gen])
+    """
+    project = single.project(tmp_path, starlark, {"seed": str(tmp_path), "want": str(tmp_path), "n": "1"}).watch()
+    project.verdict()
+    digest = hashlib.sha256(str(tmp_path).encode()).hexdigest()
+    for copy in single.servers[0].home.glob(f"server/**/blobs/*/{digest}"):
+        damage(copy)
+    run = project.verdict(project.push("main", {"n": "2"}))
+    assert (run["status"], run.ran) == ("PASSED", {"gen", "use"})

@@ -1,0 +1,133 @@
+"""Looking after a server: settings, audits, expiry, backups and the schema."""
+
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+import sqlalchemy
+
+from keyrun.ci.backup import TABLES
+from keyrun.db.schema import MIGRATIONS
+from tests.support.prepare import CHECKOUT
+from tests.support.repo import KEYRUN, Repo, clean_env
+from tests.support.site import Site
+
+BUILD = """
+    task(name = "steady", run = "echo built; cp in out", inputs = ["in"], outputs = ["out"])
+    task(name = "clock", run = "date +%N > now", outputs = ["now"])
+"""
+
+
+def test_the_daily_sample_of_hits_counts_and_revokes_a_wrong_one(site, tmp_path):
+    project = site.project(tmp_path, BUILD, {"in": "1"}).watch()
+    project.verdict()
+    assert project.verdict(project.push("main"))["counts"]["hit"] == 2
+    with site.records() as db:  # a day passes
+        workflow = db.value("SELECT workflow FROM wakes WHERE kind = 'daily_audit' AND subject = ?", project.name)
+        table = "workflow_status" if db.is_sqlite else "dbos.workflow_status"
+        db.execute(f"UPDATE {table} SET delay_until_epoch_ms = 1 WHERE workflow_uuid = ?", (workflow,))
+    found = project.reaches(None, "PASSED", "FAILED", check="audit")["answer"]
+    assert (found["rerun"], found["wrong"], found["revoked"][0]["task"]) == (2, 1, "clock")
+    assert "2 hits run again, 1 wrong" in project.keyrun("repo", "list").text
+    metrics = site.http.get(f"{site.url}/metrics", headers={"Authorization": f"Bearer {site.token('health')}"}).text
+    assert f'keyrun_wrong_hits_total{{repo="{project.name}"}} 1.0' in metrics
+    assert project.verdict(project.push("main")).ran == {"clock"}
+    assert project.json("audit", "--remote", "--sample", "0")["checked"] == 2
+
+
+def test_logs_and_outputs_expire_and_verdicts_and_provenance_do_not(site, tmp_path):
+    project = site.project(tmp_path, BUILD.replace("built", str(tmp_path)), {"in": f"old {tmp_path}"}).watch()
+    old = project.verdict()
+    new = project.verdict(project.push("main", {"in": f"new {tmp_path}"}))
+    with site.records() as db:
+        db.execute("UPDATE runs SET started_at = 1 WHERE id = ?", (old["run"],))
+        db.execute("UPDATE executions SET used_at = 1, recorded_at = 1 WHERE repository = ?", (project.name,))
+        db.execute("UPDATE blobs SET used_at = 1 WHERE repository = ?", (project.name,))
+    assert project.json("gc", "--remote")["executions"] == 1
+    server = {"KEYRUN_SERVER": site.servers[0].url}
+    for cached in site.servers if site.is_scaled else ():
+        shutil.rmtree(cached.home / "server/blobs")
+    assert project.using(**server).error("logs", "steady", "--run", old["run"], status=3)["code"] == "evicted"
+    assert project.error("outputs", "steady", "--run", old["run"], "--to", "x", status=3)["code"] == "evicted"
+    assert project.shown(old)["tasks"] == old["tasks"]
+    assert site.api("GET", "/provenance", run=old["run"], task="steady")["verified"]
+    project.keyrun("outputs", "clock", "--run", new["run"], "--to", tmp_path / "kept")
+    assert project.verdict(project.push("main", {"in": f"old {tmp_path}"})).each("source") == {
+        "steady": "ran",
+        "clock": "hit",
+    }
+
+
+def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_path, postgres, minio):
+    backup = tmp_path / "backup.tar"
+    with Site(tmp_path / "old") as old:
+        project = old.project(tmp_path, BUILD, {"in": "1"}).watch()
+        run = project.verdict()
+        project.api("PUT", "/secrets", body={"name": "KEY", "value": "value", "task": "t"})
+        made = old.on_server("backup", backup)
+        assert old.on_server("restore", backup, status=2)["error"]["code"] == "conflict"
+        assert old.servers[0].stop(signal.SIGTERM) == 0
+    new = Site(tmp_path / "new", database=postgres.new_database(), minio=minio)
+    assert new.on_server("restore", backup, status=2)["error"]["code"] == "bad_master_key"
+    shutil.copy(made["master_key_file"], new.settings["master_key_file"])
+    (tmp_path / "cut.tar").write_bytes(backup.read_bytes()[: backup.stat().st_size // 2])
+    assert new.on_server("restore", tmp_path / "cut.tar", status=2)["error"]["code"] == "bad_backup"
+    assert new.on_server("restore", backup)["rows"] == made["rows"]
+    del new.servers[1:]
+    new.tiers = ()
+    with new:
+        project.site, new.owner = new, old.owner
+        assert project.shown(run) == run
+        assert project.api("GET", "/log", task="steady")["text"] == "built\n"
+        assert project.api("GET", "/secrets")["secrets"][0]["name"] == "KEY"
+        assert project.verdict(project.push("main"))["counts"]["hit"] == 2
+
+
+def test_there_is_one_schema_and_a_backup_leaves_out_no_table(site):
+    with site.records() as db, db.snapshot(), closing(sqlite3.connect(":memory:")) as local:
+        local.executescript(";".join(MIGRATIONS))
+        inspector = sqlalchemy.inspect(db.connection)
+        for (table,) in local.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            columns = [name for (name,) in local.execute("SELECT name FROM pragma_table_info(?)", (table,))]
+            assert [column["name"] for column in inspector.get_columns(table)][: len(columns)] == columns
+        if not db.is_sqlite:  # there, the durable engine's tables are in a schema of their own
+            assert set(inspector.get_table_names()) - set(TABLES) == {
+                "alembic_version",
+                "live_logs",
+                "servers",
+                "usage",
+            }
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        (b"\xef\xbb\xbflisen = 'x'\r\n", "lisen: there is no such setting"),
+        (b"[lanes.agent]\ncap = 1", "lanes.agent"),
+        (b"lease = 20", '"20" is not a duration'),
+        (b"listen = \n", "line 1"),
+        ("listen = 'x'".encode("utf-16"), "not UTF-8"),
+        (b"database = 'postgresql://me:hunter2@127.0.0.1:1/x'", "the database failed"),
+    ],
+)
+def test_a_wrong_setting_is_named(tmp_path, settings, said):
+    machine = Repo(tmp_path, clean_env(tmp_path)).write({"home/keyrun.toml": settings})
+    told = machine.keyrun("token", "list", status=None).stderr
+    assert (said in told, "hunter2" in told) == (True, False)
+
+
+def test_a_second_server_in_one_home_is_refused(single):
+    assert "is running" in Repo(single.folder, single.servers[0].env).keyrun("serve", status=2).stderr
+
+
+def test_the_manuals_systemd_units_are_valid(tmp_path):
+    units = re.findall(r"```ini\n(.*?)```", (CHECKOUT / "docs/operating.md").read_text(), re.DOTALL)
+    assert len(units) == 2
+    for number, unit in enumerate(units):
+        (file := tmp_path / f"keyrun-{number}.service").write_text(unit.replace("/opt/keyrun/bin/keyrun", KEYRUN[0]))
+        done = subprocess.run(["systemd-analyze", "verify", "--recursive-errors=no", file], capture_output=True)
+        assert done.returncode == 0, done.stderr
