@@ -1,7 +1,9 @@
 """Runs of a plain git remote, and the engine's commands against a server."""
 
 import json
+from pathlib import Path
 
+from tests.support.prepare import PROGRAMS
 from tests.support.repo import Repo, clean_env, finish, wait_until
 from tests.support.site import held
 
@@ -182,3 +184,27 @@ def test_host_tasks_hit_and_cannot_mount_the_servers_folders(single, tmp_path):
         "loads no rule library"
         in project.verdict(project.push("nosy", {".keyrun/ci.star": library}))["error"]["message"]
     )
+
+
+def test_submodules_come_from_listed_addresses_and_large_files_from_lfs(single, tmp_path):
+    library = Repo.create(tmp_path / "library", clean_env(tmp_path)).write({"lib.txt": "from the library\n"})
+    library.commit()
+    project = single.project(tmp_path, 'task(name = "t", run = "cat sub/lib.txt big.bin", inputs = ["sub", "big.bin"])')
+    lfs = Path(json.loads(PROGRAMS.read_text())["git-lfs"])
+    project.env["PATH"] = f"{lfs.parent}:{project.env['PATH']}"
+    for step in (
+        ("lfs", "install", "--local"),
+        ("lfs", "track", "*.bin"),
+        ("submodule", "add", "-q", library.path, "sub"),
+    ):
+        project.git(*step)
+    project.write({"big.bin": "a large file\n"}).commit()
+    assert "repo set --submodule" in project.watch().verdict().task("t")["message"]
+    project.keyrun("repo", "set", project.name, "--submodule", library.path)
+    assert project.verdict(project.push("main"))["status"] == "PASSED"
+    assert project.api("GET", "/log", task="t")["text"] == "from the library\na large file\n"
+
+    project.write({"big.bin": "never pushed\n"}).commit()
+    project.git("push", "-q", "--no-verify", "origin", "main")
+    task = project.verdict().task("t")
+    assert (task["verdict"], "git lfs push" in task["message"]) == ("machine", True)

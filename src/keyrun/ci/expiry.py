@@ -77,7 +77,8 @@ def _needed(hub: Hub, outputs_since: float, logs_since: float) -> set[str | None
     live = f"is_current = 1 AND kind != 'preflight' OR id IN (SELECT change FROM runs WHERE {IS_UNFINISHED})"
     query = f"""SELECT pack FROM changes
                 WHERE created_at > ? OR {live} OR id IN (SELECT change FROM jobs WHERE state != 'done')"""
-    return needed | set(db.column(query, outputs_since))
+    large_files = db.column("SELECT digest FROM blobs WHERE scope = 'lfs' AND used_at > ?", outputs_since)
+    return needed.union(db.column(query, outputs_since), large_files)
 
 
 def _sweep(hub: Hub, needed: set[str | None], unused_since: float) -> tuple[int, int]:

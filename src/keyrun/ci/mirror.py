@@ -69,6 +69,18 @@ class Mirror:
                 with self._turn():
                     self._fetch("--", self._repo.url, commit)
 
+    def fetch_submodule(self, path: str, commit: GitId) -> None:
+        """Only from addresses that an admin has listed. A commit's own .gitmodules could name anything."""
+        for url in self._repo.policy.submodules:
+            if not self.has(commit):
+                kept = f"refs/submodules/{digest_of(url.encode())[:16]}"
+                with self._turn():
+                    self._fetch("--", url, f"+refs/heads/*:{kept}/heads/*", f"+refs/tags/*:{kept}/tags/*")
+        if not self.has(commit):
+            message = f'the submodule "{path}" is an input, and the server has no source for its commit {commit[:12]}'
+            hint = "Push that commit, and have an admin list its address with `keyrun repo set --submodule`."
+            raise MachineError("submodule_missing", message, hint)
+
     def has(self, *commits: GitId | None) -> bool:
         asked = "".join(f"{commit}\n" for commit in commits if commit).encode()
         return self._exists and b" missing" not in self.git("cat-file", "--batch-check", stdin=asked)
@@ -152,17 +164,20 @@ class Mirror:
         self._remote("fetch", *quiet, *args, timeout_s=_FETCHING_S)
 
     def _remote(self, *args: str, timeout_s: float) -> bytes:
-        """The credential is in no file and on no command line, and goes only to the repository's own address."""
+        return run_git(args, self.folder if self._exists else "/", self.remote_environment(), timeout_s=timeout_s)
+
+    def remote_environment(self) -> dict[str, str]:
+        """The credential is in no file and on no command line, and goes only to the repository's own host."""
         settings, env = dict(_SETTINGS), git_environment()
         if login := git_login(self._hub, self._repo):
             header = f"Authorization: Basic {b64encode(':'.join(login).encode()).decode()}"
-            settings |= {f"http.{self._repo.url}.extraHeader": header, "http.followRedirects": "false"}
+            site = "/".join(self._repo.url.split("/")[:3])
+            settings |= {f"http.{site}/.extraHeader": header, "http.followRedirects": "false"}
         env = {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh", "SSH_ASKPASS_REQUIRE": "force"} | env
         first = int(env.get("GIT_CONFIG_COUNT") or 0)
         for number, (name, value) in enumerate(settings.items(), first):
             env |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
-        env |= {"GIT_CONFIG_COUNT": str(first + len(settings)), "SSH_ASKPASS": "false"}
-        return run_git(args, self.folder if self._exists else "/", env, timeout_s=timeout_s)
+        return env | {"GIT_CONFIG_COUNT": str(first + len(settings)), "SSH_ASKPASS": "false"}
 
 
 def _but(commit: GitId | None) -> list[str]:

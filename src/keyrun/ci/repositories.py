@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote, urlsplit, urlunsplit
 
@@ -73,6 +74,7 @@ def add(
 ) -> AddedRepository:
     caller.require_every_repository("add one")
     _refuse_if_taken(hub, name, url)
+    _check_submodules(caller, rules.submodules)
     secret = secrets.token_hex(32)
     repo = _located(hub, name, url, forge, token)._replace(
         hook_secret=hub.vault.seal(secret, "hook", name), policy=rules
@@ -117,6 +119,7 @@ def configure(hub: Hub, caller: Caller, name: str, changes: dict[str, Any]) -> R
     """`changes` has fields of the policy, `default_branch` and `token`."""
     with hub.db.transaction():
         before = find_repo(hub, caller, name)
+        _check_submodules(caller, changes.get("submodules", ()))
         rules = {field: tuple(value) for field, value in changes.items() if field in Policy._fields}
         repo = before._replace(policy=before.policy._replace(**rules))
         repo = repo._replace(default_branch=changes.get("default_branch", repo.default_branch))
@@ -146,6 +149,15 @@ def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
         REPOS.update(hub.db, name, is_active=False, credential=None)
         note(hub.db, caller, "repo.remove", repo.url, name)
     return info(hub, repo)
+
+
+def _check_submodules(caller: Caller, urls: Iterable[str]) -> None:
+    for url in urls:
+        caller.require_every_repository("let one read another")
+        if _without_login(url)[1]:
+            raise UsageError(
+                "bad_url", "a submodule's address cannot hold a login", "On one host, they share the token."
+            )
 
 
 def _refuse_if_taken(hub: Hub, name: str, url: str) -> None:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 from keyrun.ci.backlog import Orders, ServedBacklog, ServedTrials
 from keyrun.ci.hub import Hub
+from keyrun.ci.large_files import large_file
 from keyrun.ci.mirror import Mirror
-from keyrun.ci.rows import RUNS, Change, Repo, RunRow
+from keyrun.ci.rows import REPOS, RUNS, Change, Repo, RunRow
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
 from keyrun.local.backlog import Backlog
@@ -22,6 +23,7 @@ from keyrun.model.ids import Digest
 from keyrun.model.observer import Observer
 from keyrun.model.task import Task
 from keyrun.model.trust import Origin
+from keyrun.source.files import SourceFiles
 from keyrun.store.store import Store
 from keyrun.toolchains import host
 from keyrun.toolchains.resolve import Resolver
@@ -47,6 +49,11 @@ class ServedSession(Session):
         self.clone = history_name(change.origin)
         self.lender = None
         self.loader = Loader(store, self.clone, self.observer)
+
+    @cached_property
+    def sources(self) -> SourceFiles:
+        repo = REPOS.get(self._hub.db, self._change.repository)
+        return SourceFiles(self.repository, self.objects, partial(large_file, self._hub, repo))
 
     @cached_property
     def surroundings(self) -> Surroundings:

@@ -8,13 +8,14 @@ from keyrun.auth.roles import Caller, Forbidden
 from keyrun.ci import holdings, leases
 from keyrun.ci.accepting import spare_files
 from keyrun.ci.hub import Hub
+from keyrun.ci.large_files import large_file
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import CHANGES, REPOS, Job
-from keyrun.model.errors import MachineError
-from keyrun.model.files import FOLDER, SUBMODULE, Node, join
+from keyrun.model.files import FILE, FOLDER, SUBMODULE, File, Node, join
 from keyrun.model.ids import Digest
 from keyrun.plan.inputs import blob_id
 from keyrun.plan.manifest import Manifest
+from keyrun.source.files import SourceFiles
 from keyrun.source.objects import Objects
 from keyrun.store.trees import contents_of
 
@@ -25,7 +26,8 @@ class Supplies:
         self._hub = hub
         self._job = job
         self._manifest = manifest
-        self._mirror = Mirror(hub, REPOS.get(hub.db, job.repository))
+        self._repo = REPOS.get(hub.db, job.repository)
+        self._mirror = Mirror(hub, self._repo)
 
     @cached_property
     def objects(self) -> frozenset[str]:
@@ -39,11 +41,12 @@ class Supplies:
         level: list[tuple[str, Node]] = list(self._manifest.inputs.items())
         with closing(Objects(self._mirror.repository, ())) as objects:
             while level:
-                if path := next((path for path, (mode, _) in level if mode == SUBMODULE), None):
-                    message = f'the submodule "{path}" is an input, and a server fetches no submodules'
-                    raise MachineError("submodule_missing", message, f'Add "!{path}" to the inputs, or vendor it.')
                 found.update(git_id for _, (_, git_id) in level)
                 folders = [(path, git_id) for path, (mode, git_id) in level if mode == FOLDER]
+                for path, commit in [(path, git_id) for path, (mode, git_id) in level if mode == SUBMODULE]:
+                    self._mirror.fetch_submodule(path, commit)
+                    folders.append((path, objects.tree_of(commit)))
+                    found.add(folders[-1][1])
                 objects.load_trees(tree for _, tree in folders)
                 level = [
                     (join(path, name), node) for path, tree in folders for name, node in objects.entries(tree).items()
@@ -58,9 +61,19 @@ class Supplies:
     def blobs(self, digests: Sequence[str]) -> Iterator[bytes]:
         spec = self._job.spec
         direct = {spec.environment, spec.search, *spec.generated, *self._manifest.deps}
-        if not direct.issuperset(digests) and not (direct | self._files).issuperset(digests):
+        others = set(digests) - direct
+        others -= self._files if others else set()
+        if others and not others <= self._pointers.keys():
             raise Forbidden("that is not an input of this task", "Ask only for the blobs that it names.")
+        for digest in others:
+            large_file(self._hub, self._repo, digest, self._pointers[digest])
         return holdings.send(self._hub, digests)
+
+    @cached_property
+    def _pointers(self) -> dict[str, bytes]:
+        candidates = [File("", FILE, git_id) for git_id in self.objects]
+        with closing(Objects(self._mirror.repository, ())) as objects:
+            return SourceFiles(self._mirror.repository, objects).large_files(candidates)
 
     @cached_property
     def _files(self) -> set[Digest]:

@@ -26,6 +26,8 @@ class Policy(NamedTuple):
     ignored: tuple[str, ...] = ()
     agent_accounts: tuple[str, ...] = ()
     agent_branches: tuple[str, ...] = DEFAULT_AGENT_BRANCHES
+    submodules: tuple[str, ...] = ()
+    """The addresses that submodules' commits are fetched from."""
 
 
 class Hold(NamedTuple):

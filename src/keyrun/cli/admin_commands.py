@@ -28,6 +28,7 @@ _POLICY = {
     "ignored": "A pattern of branches whose pushes start no run.",
     "agent-account": "An account, name or email address that is an agent's.",
     "agent-branch": "A pattern of agents' branches. Default: agent/*, claude/*, codex/* and the like.",
+    "submodule": "An address that submodules' commits are fetched from.",
 }
 
 
@@ -165,7 +166,7 @@ def _policy_options(command: Callable[..., T]) -> Callable[..., T]:
 
 def _policy(token_stdin: bool, **given: tuple[str, ...]) -> dict[str, Any]:
     """An empty text clears a list."""
-    fields = {"agent_account": "agent_accounts", "agent_branch": "agent_branches"}
+    fields = {"agent_account": "agent_accounts", "agent_branch": "agent_branches", "submodule": "submodules"}
     lists = {fields.get(name, name): list(filter(None, texts)) for name, texts in given.items() if texts}
     return lists | ({"token": _read_secret("Token").strip()} if token_stdin else {})
 

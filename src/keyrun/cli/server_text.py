@@ -58,7 +58,7 @@ def repository(value: values.RepositoryInfo) -> str:
     policy = value.policy
     protected = [value.default_branch or "no branch yet"] if policy.protected is None else policy.protected
     lists = {"protected": protected, "release": policy.release, "ignored": policy.ignored}
-    lists |= {"agents": [*policy.agent_accounts, *policy.agent_branches]}
+    lists |= {"agents": [*policy.agent_accounts, *policy.agent_branches], "submodules": policy.submodules}
     rows = [(label, ", ".join(names)) for label, names in lists.items() if names]
     rows += labelled("checks", [f"{c.name} at {c.url}" + ", required" * c.required for c in value.external_checks])
     rows += [("audited", f"{counted(value.hits_rerun, 'hit')} run again, {value.wrong_hits} wrong")] * bool(

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import threading
+from collections.abc import Iterable
 
 from keyrun.execute.executor import Work
 from keyrun.model.environment import Environment
@@ -29,12 +31,15 @@ class Inputs:
         with FileLock.take(folder + ".lock"):
             self._repository = open_bare(folder, id_length)
         self._objects = Objects(self._repository, [store.git_objects])
-        self.sources = SourceFiles(self._repository, self._objects)
+        self.sources = SourceFiles(self._repository, self._objects, self._large_file)
+        self._this_thread = threading.local()
 
     def close(self) -> None:
         self._objects.close()
 
     def fetch(self, shelf: Shelf, manifest_text: str, spec: Spec) -> Work:
+        """The work is executed on the same thread, where Git LFS content is fetched when it is first read."""
+        self._this_thread.shelf = shelf
         store, manifest = self._store, Manifest.decode(manifest_text.encode())
         shelf.fetch(store, [spec.environment, *spec.generated, *filter(None, [spec.search])])
         environment = Environment.decode(store.blobs.read(spec.environment))
@@ -53,6 +58,10 @@ class Inputs:
         """After one was found damaged."""
         for name in os.listdir(self._store.git_objects):
             remove_tree(os.path.join(self._store.git_objects, name))
+
+    def _large_file(self, digest: str, pointer: bytes) -> Iterable[bytes]:
+        self._this_thread.shelf.fetch(self._store, [digest])
+        return self._store.blobs.chunks(digest)
 
     def _path(self, git_id: str) -> str:
         name = bytes.fromhex(git_id).hex()

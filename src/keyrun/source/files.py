@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 
@@ -22,11 +22,15 @@ _LFS_POINTER = re.compile(
 )
 _POINTER_SIZES = range(120, 1024)
 
+LargeFiles = Callable[[str, bytes], Iterable[bytes]]
+"""From a Git LFS digest and its pointer to the checked content, for a machine that has no clone."""
+
 
 class SourceFiles:
     """Safe to share between threads."""
 
-    def __init__(self, repository: Repository, objects: Objects) -> None:
+    def __init__(self, repository: Repository, objects: Objects, fetch_large: LargeFiles | None = None) -> None:
+        self._fetch_large = fetch_large
         self._repository = repository
         self._objects = objects
         self._git_dirs = [repository.common_dir]
@@ -63,17 +67,27 @@ class SourceFiles:
     def fitting(self, files: Sequence[File], root: GitId, room: int) -> list[File]:
         """As many of them as fit in so many bytes, the first by preference. What only Git LFS has is left out."""
         self.prefetch(files, root)
+        taken = []
+        for file in self._sized(files):
+            if file.size <= room:
+                room -= file.size
+                taken.append(file)
+        pointers = self._pointers(taken)
+        return [file for file in taken if file not in pointers]
+
+    def large_files(self, files: Sequence[File]) -> dict[str, bytes]:
+        """The Git LFS pointers among them, by the digests that they name."""
+        return {found[1].decode(): found[0] for found in self._pointers(self._sized(files)).values()}
+
+    def _sized(self, files: Sequence[File]) -> list[File]:
         asked = "".join(f"{file.content}\n" for file in files).encode()
         sizes = self._objects.git("cat-file", "--batch-check=%(objectsize)", stdin=asked).split(b"\n")
-        taken = []
-        for file, size in zip(files, sizes, strict=False):
-            if size.isdigit() and int(size) <= room:
-                room -= int(size)
-                taken.append(file._replace(size=int(size)))
-        small = [file for file in taken if file.size in _POINTER_SIZES]
+        return [file._replace(size=int(size)) for file, size in zip(files, sizes, strict=False) if size.isdigit()]
+
+    def _pointers(self, files: Sequence[File]) -> dict[File, re.Match[bytes]]:
+        small = [file for file in files if file.size in _POINTER_SIZES]
         texts = self._objects.read_all([GitId(file.content) for file in small])
-        pointers = {file for file, text in zip(small, texts, strict=True) if _LFS_POINTER.match(text)}
-        return [file for file in taken if file not in pointers]
+        return {file: found for file, text in zip(small, texts, strict=True) if (found := _LFS_POINTER.match(text))}
 
     def prefetch(self, files: Sequence[File], root: GitId) -> None:
         """In a partial clone, git would otherwise make one round trip for each absent file."""
@@ -120,7 +134,8 @@ class SourceFiles:
         first = next(chunks, b"")
         if len(first) < 1024 and (pointer := _LFS_POINTER.match(first)):
             next(chunks, None)  # has the pointer's hash checked
-            return self._lfs_object(path, pointer[1].decode())
+            digest = pointer[1].decode()
+            return self._fetch_large(digest, first) if self._fetch_large else self._lfs_object(path, digest)
         return itertools.chain((first,), chunks)
 
     def _lfs_object(self, path: str, digest: str) -> Iterator[bytes]:

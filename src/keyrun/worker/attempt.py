@@ -69,8 +69,6 @@ class Attempt:
             _log.exception("a task could not be executed", extra={"lease": self.lease})
             error = MachineError("internal", f"the worker failed: {type(error).__name__}", "Its log has the details.")
         _log.warning(error.message, extra={"lease": self.lease, "task": self._assignment.task})
-        if error.code == "lfs_missing":
-            error.hint = "A server fetches no Git LFS content: leave the file out of the inputs."
         why = f"{error.message}. {error.hint}".encode(errors="backslashreplace").decode()[:2000].strip()
         kind = {"is_passing": error.code in _ELSEWHERE_MAY_WORK or isinstance(error, Unreachable)}
         try:
