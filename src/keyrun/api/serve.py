@@ -5,6 +5,7 @@ import logging
 import re
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -38,6 +39,7 @@ def serve(listen: str | None, config_path: str | None) -> None:
         raise UsageError("conflict", f"a server is running in {home.folder} already", "Give each its own KEYRUN_HOME.")
     log_as_json()
     gc.set_threshold(50_000)
+    sys.setswitchinterval(0.001)  # each query of a request waits this long for a thread that is planning
     with only_one, _bind(listen or home.config.listen) as listener, Hub(home) as hub, ExitStack() as cleanup:
         _ = hub.vault, hub.blobs  # a wrong key or bucket stops the start
         home.remember_config()

@@ -1,8 +1,10 @@
 """Taking a run as far as it can go now, with the same driver as a run on one machine."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from keyrun.ci import holdings, jobs
@@ -25,6 +27,7 @@ from keyrun.store.blobs import BadBlob
 
 _TRIES = 5
 _MAX_NOTES = 50
+_LARGE, _STAYING_S, _SHOWING_S = 100, 10, 1
 _WITHDRAWN = "SELECT id FROM executions WHERE executions.id = execution AND (evicted = 1 OR revoked IS NOT NULL)"
 
 _log = logging.getLogger(__name__)
@@ -40,9 +43,7 @@ def advance(hub: Hub, run_id: str) -> None:
         _forget_withdrawn(hub, run)
         _drive(hub, session, change, run)
     if not run.is_planned:
-        with hub.db.transaction():
-            RUNS.update(hub.db, run.id, is_planned=True)
-            release_replaced(hub, change)
+        _note_planned(hub, run, change)
 
 
 @contextmanager
@@ -65,35 +66,31 @@ def ended_by_errors(hub: Hub, run: RunRow, kind: str) -> Iterator[None]:
 
 
 def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> None:
-    selected = Selected(session, run.targets, change.tested, change.base)
-    driver = _Served(hub, selected, session, run)
-    tasks, is_over = [], True
+    driver = _Served(hub, Selected(session, run.targets, change.tested, change.base), session, run)
     try:
-        tasks = driver.drive()
+        with ExitStack() as seat:
+            session.orders.stays = partial(driver.stays, seat)
+            tasks = driver.drive()
         with hub.db.transaction():
             jobs.drop_wants(hub, run.id, "purpose = 'task'")
-        session.orders.purpose = "aside"
+        session.orders.purpose, session.orders.stays = "aside", bool
         # A budget must not hide a verdict that is known.
         tasks = driver.blamed(tasks, may_run=run.request.diagnose and not (run.status == "HELD" and driver.was_over))
     except Waiting:
-        is_over = False
-    fields: dict[str, Any] = {
-        "tree": selected.project.tree,
-        "notes": list(dict.fromkeys(session.notes.warnings))[:_MAX_NOTES],
-    }
+        driver.show_progress()
+        return
     with hub.db.transaction():
-        session.orders.check_not_canceled()
-        if not is_over:
-            counts = count(driver.ended) | {"tasks": len(selected.tasks)}
-            RUNS.update(hub.db, run.id, counts=counts, remaining=driver.remaining(), **fields)
-            refresh_holds(hub, run.id)
-            if counts["failed"] > (run.counts or {}).get("failed", 0):
-                wake_report(hub, change)
-        elif hub.db.value(f"SELECT 1 FROM run_tasks WHERE run = ? AND EXISTS ({_WITHDRAWN})", run.number):
+        if hub.db.value(f"SELECT 1 FROM run_tasks WHERE run = ? AND EXISTS ({_WITHDRAWN})", run.number):
             jobs.wake_run(hub, run)
         else:
             has_passed = all(task.status == "PASSED" for task in tasks)
-            end_run(hub, run, "PASSED" if has_passed else "FAILED", counts=count(tasks), **fields)
+            end_run(hub, run, "PASSED" if has_passed else "FAILED", counts=count(tasks), **driver.described())
+
+
+def _note_planned(hub: Hub, run: RunRow, change: Change) -> None:
+    with hub.db.transaction():
+        RUNS.update(hub.db, run.id, is_planned=True)
+        release_replaced(hub, change)
 
 
 def _forget_withdrawn(hub: Hub, run: RunRow) -> None:
@@ -127,15 +124,40 @@ class _Served(Recorded):
         self._saved = session.store.history.tasks(run.record)
         self._ended = dict(self._saved)
         self.was_over = self._saved.keys() >= selected.tasks.keys()
+        self._notes = session.notes
+        self._failures_shown = (run.counts or {}).get("failed", 0)
+        self._shown_at = self._saved_at = 0.0
+        self._is_seated = False
 
-    @property
-    def ended(self) -> list[TaskRun]:
-        return list(self._ended.values())
+    def described(self) -> dict[str, Any]:
+        return {"tree": self._project.tree, "notes": list(dict.fromkeys(self._notes.warnings))[:_MAX_NOTES]}
 
-    def remaining(self) -> int:
-        return sum(
-            self._orders.estimate(name, task.recipe) for name, task in self._tasks.items() if name not in self._ended
-        )
+    def show_progress(self) -> None:
+        hub, orders = self._hub, self._orders
+        counts = count(list(self._ended.values())) | {"tasks": len(self._tasks)}
+        left = sum(orders.estimate(name, task.recipe) for name, task in self._tasks.items() if name not in self._ended)
+        with hub.db.transaction():
+            orders.check_not_canceled()
+            RUNS.update(hub.db, orders.run.id, counts=counts, remaining=left, **self.described())
+            refresh_holds(hub, orders.run.id)
+            if counts["failed"] > self._failures_shown:
+                wake_report(hub, orders.change)
+            if not (orders.run.is_planned or self._shown_at):
+                _note_planned(hub, orders.run, orders.change)
+        self._shown_at, self._failures_shown = time.monotonic(), counts["failed"]
+
+    def stays(self, seat: ExitStack) -> bool:
+        """A large run is dear to replay, so while its jobs end one after another, it waits for them in place."""
+        if len(self._tasks) < _LARGE or time.monotonic() - self._saved_at > _STAYING_S:
+            return False
+        if not self._is_seated:
+            if not self._hub.seats.acquire(blocking=False):
+                return False
+            self._is_seated = True
+            seat.callback(self._hub.seats.release)
+        if time.monotonic() - self._shown_at > _SHOWING_S:
+            self.show_progress()
+        return True
 
     def _grow(self, emitter: Task, outputs: Digest) -> dict[str, Task]:
         try:
@@ -154,3 +176,4 @@ class _Served(Recorded):
                 self._saved[task.task] = task
                 if task.key and (task.task, task.key, "task") in self._orders.wants:
                     self._orders.drop(task.task, task.key, "task")
+                    self._saved_at = time.monotonic()

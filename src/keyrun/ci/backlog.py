@@ -28,7 +28,7 @@ from keyrun.plan.scheduler import split_by_order
 from keyrun.remote.messages import Spec
 
 UNKNOWN_DURATION_S = 60
-_POLL_S = 0.1
+_POLL_S = 0.05
 _LONGEST_INQUIRY_S = 6 * 3600
 _URGENCY = 1e9
 """Makes one number of a priority: no path takes a tenth of this many seconds."""
@@ -51,6 +51,8 @@ class Orders:
         """Of the misses that come next."""
         self.sources: dict[str, tuple[Origin, Job]] = {}
         """For an audit, by execution: where to repeat it, and a job whose inputs are the same."""
+        self.stays: Callable[[], bool] = bool
+        """Whether a check had better wait in place after all."""
         self.host = host
         self.put = cache(partial(holdings.keep, hub, change.repository))
         self.wants = {want[1:4]: want for want in WANTS.select(hub.db, "run = ?", run.id)}
@@ -102,10 +104,10 @@ class Orders:
         self.wants.pop((task, key, purpose), None)
 
     def wait(self) -> None:
-        if self.is_replayed or self.hub.stopping.wait(_POLL_S):
+        if (self.is_replayed and not self.stays()) or self.hub.stopping.wait(_POLL_S):
             raise Waiting
         self.check_not_canceled()
-        if time.time() - self.run.started_at > _LONGEST_INQUIRY_S:
+        if not self.is_replayed and time.time() - self.run.started_at > _LONGEST_INQUIRY_S:
             raise MachineError("limit", "it has not ended within 6 hours", "Ask again: results so far are kept.")
 
     def check_not_canceled(self) -> None:

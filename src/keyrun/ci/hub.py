@@ -54,6 +54,8 @@ class Hub:
         self.url = self.config.public_url
         self.forges: dict[str, tuple[object, Forge]] = {}
         """By repository: what the client was made from, and the client."""
+        self.seats = threading.Semaphore(2)
+        """For runs that wait for their jobs in place. The rest of the planning threads stay free."""
         self.stopping = threading.Event()
         self.on_new_work: Callable[[], object] = lambda: None
         """Tells the workers that wait on this server. Those on others find out within a moment."""
