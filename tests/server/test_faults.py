@@ -2,9 +2,13 @@
 
 import hashlib
 import signal
+from contextlib import ExitStack
 
 import pytest
 
+from keyrun.ci.rows import CHANGES
+from keyrun.ci.wakes import Wakes
+from keyrun.store.locks import FileLock
 from tests.support.repo import wait_until
 from tests.support.site import held
 
@@ -138,7 +142,7 @@ def test_sigterm_drains_a_worker_and_a_second_one_hands_its_tasks_back(scaled, t
 def test_outputs_that_the_server_has_lost_are_made_again(single, tmp_path, damage):
     starlark = """
         gen = task(name = "gen", run = "cp seed out", inputs = ["seed"], outputs = ["out"])
-        task(name = "use", run = "cmp out want", inputs = ["want", "n"], deps = [gen])
+        [task(name = n, run = "cmp out want #" + n, inputs = ["want", "n"], deps = [gen]) for n in ("a", "b", "c")]
     """
     project = single.project(tmp_path, starlark, {"seed": str(tmp_path), "want": str(tmp_path), "n": "1"}).watch()
     project.verdict()
@@ -146,4 +150,20 @@ def test_outputs_that_the_server_has_lost_are_made_again(single, tmp_path, damag
     for copy in single.servers[0].home.glob(f"server/**/blobs/*/{digest}"):
         damage(copy)
     run = project.verdict(project.push("main", {"n": "2"}))
-    assert (run["status"], run.ran) == ("PASSED", {"gen", "use"})
+    assert (run["status"], run.ran) == ("PASSED", {"gen", "a", "b", "c"})
+
+
+def test_one_repositorys_slow_fetch_holds_no_other_up(single, tmp_path):
+    starlark = 'task(name = "t", run = "true")'
+    slow = single.project(tmp_path, starlark).watch()
+    slow.verdict()
+    with single.records() as db, ExitStack() as fetching:
+        for mirror in single.servers[0].home.glob("server/mirrors/*.git"):
+            fetching.enter_context(FileLock.take(f"{mirror}.lock"))
+        (change,) = CHANGES.select(db, "repository = ?", slow.name)
+        for number in range(8):  # as many pull requests do, each of which has to fetch
+            waiting = change._replace(id=f"{change.id}-{number}", kind="pull_request", target="main", is_prepared=False)
+            CHANGES.insert(db, waiting._replace(ref=f"refs/pull/{number}/head", tier="shared"))
+            Wakes(db).wake("change", waiting.id)
+        wait_until(lambda: any("still being fetched" in line["message"] for line in single.servers[0].lines))
+        assert single.project(tmp_path, starlark).watch().verdict()["status"] == "PASSED"

@@ -201,3 +201,15 @@ def test_with_no_webhook_polling_finds_pull_requests_and_their_closing(unreachab
     assert project.verdict(commit)["status"] == "CANCELED"
     hosted.status(commit, "keyrun/verdict", "error")
     assert not [line for line in unreachable_hook.servers[0].lines if "hooks" in line.get("path", "")]
+
+
+def test_where_the_target_has_no_check_a_pull_request_cannot_bring_a_laxer_one(single, gitea_server, tmp_path):
+    starlark = 'task(name = "t", run = "grep good b.txt", inputs = ["b.txt"])\ntask(name = "ok", run = "true")\n'
+    hosted = Hosted(single, gitea_server, tmp_path, starlark)
+    none_before_merging = starlark + 'check("merged", tasks = tasks(), post_merge = True)'
+    commit, _ = hosted.open_from_fork("bob", {".keyrun/ci.star": none_before_merging, "b.txt": "bad"})
+    hosted.status(commit, "keyrun/verdict", "pending", "Held for approval")
+    lax = {".keyrun/ci.star": starlark + 'check("all", tasks = ["ok"])', "b.txt": "bad"}
+    commit = hosted.project.push("person", lax, start="main")
+    hosted.open("person")
+    hosted.status(commit, "keyrun/verdict", "failure", "t failed")

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
+
+from tests.support.hand_worker import HandWorker
 from tests.support.prepare import PROGRAMS
 from tests.support.repo import Repo, clean_env, finish, wait_until
 from tests.support.site import held
@@ -208,3 +211,53 @@ def test_submodules_come_from_listed_addresses_and_large_files_from_lfs(single, 
     project.git("push", "-q", "--no-verify", "origin", "main")
     task = project.verdict().task("t")
     assert (task["verdict"], "git lfs push" in task["message"]) == ("machine", True)
+
+
+@pytest.mark.parametrize(
+    ("edit", "why"),
+    [
+        ({"tasks.star": "NAMES = []"}, "it changes tasks.star"),
+        ({"tests/one": None}, 'it drops the required task "tests/one"'),
+        ({"more.txt": ""}, 'it drops the required task "emitted"'),
+        ({"tests/three": "x", "more.txt": 'task(name = "emitted", run = ":")'}, None),
+    ],
+)
+def test_an_agent_waits_for_approval_if_it_changes_what_is_loaded_or_drops_a_task(single, tmp_path, edit, why):
+    starlark = """
+        load("//tasks.star", "NAMES")
+        [task(name = name, run = "true") for name in NAMES + glob("tests/*")]
+        task(name = "emit", run = "cp more.txt more.star", inputs = ["more.txt"], emits = "more.star")
+        check("pr", tasks = tasks())
+    """
+    files = {
+        "tasks.star": 'NAMES = ["a"]',
+        "tests/one": "",
+        "tests/two": "",
+        "more.txt": 'task(name = "emitted", run = "true")',
+    }
+    project = single.project(tmp_path, starlark, files).watch()
+    for path in [path for path, text in edit.items() if text is None]:
+        (project.path / path).unlink()
+    commit = project.push("agent/x", {path: text for path, text in edit.items() if text is not None})
+    run = project.reaches(commit, "HELD", "PASSED")
+    assert (run["status"], run["definitions_changed"]) == (("HELD", True) if why else ("PASSED", False))
+    if why:
+        assert why in run["held"]["message"]
+        single.api("POST", "/approve", run=run["run"])
+        assert project.verdict(commit)["status"] == "PASSED"
+
+
+def test_a_large_run_with_many_failures_ends_and_looks_into_only_ten(single, tmp_path):
+    starlark = """
+        [task(name = "ok-%d" % n, run = "true") for n in range(100)]
+        [task(name = "bad-%d" % n, run = "exit %d" % (n + 1)) for n in range(12)]
+    """
+    run = single.project(tmp_path, starlark, {"spare": "x"}).watch().verdict()
+    assert [run["counts"][name] for name in ("ran", "joined", "failed")] == [13, 99, 12]
+    with single.records() as db:
+        assert db.value("SELECT count(*) FROM leases WHERE run = ?", run["run"]) == 13 + 10
+
+
+def test_the_own_worker_runs_alone_what_no_worker_of_that_repository_could_take(single, tmp_path):
+    HandWorker(single, "protected", "another", cpus=64)
+    assert single.project(tmp_path, 'task(name = "t", run = "true", cpus = 32)').watch().verdict().ran == {"t"}

@@ -95,3 +95,30 @@ def test_revoking_a_worker_revokes_its_results_everywhere_and_reruns_the_checks_
     scaled.add_worker("shared")
     again = project.verdict(commit)
     assert (again["status"], again.ran, again.reasons("t")[0]) == ("PASSED", {"t"}, ("trust", "t"))
+
+
+def test_revoking_its_worker_does_not_deploy_twice(bare, tmp_path):
+    starlark = """
+        task(name = "deploy", level = "open", run = "x")
+        task(name = "smoke", run = "x", deps = ["deploy"])
+    """
+    project = bare.project(tmp_path, starlark).watch()
+    worker = HandWorker(bare, "protected", project.name)
+    worker.finish(worker.claim())
+    assert worker.claim()["task"] == "smoke"
+    bare.api("DELETE", f"/tokens/{worker.token_id}")
+    run = project.verdict()
+    assert (run.each("verdict"), run["active"]) == ({"deploy": "machine", "smoke": "never_ran"}, [])
+    assert "not run again unasked" in run.task("deploy")["message"]
+
+
+def test_a_lease_is_not_renewed_for_ever_and_a_result_needs_an_id(bare, tmp_path):
+    project = bare.project(tmp_path, 'task(name = "t", run = "x")').watch()
+    worker = HandWorker(bare, "protected", project.name)
+    assignment = worker.claim()
+    worker.finish(assignment, id="", status=400)
+    held = [assignment["lease"]]
+    assert worker.post(f"/workers/{worker.id}/heartbeat", leases=held)["stop"] == []
+    with bare.records() as db:
+        db.execute("UPDATE leases SET granted_at = granted_at - 86400 WHERE id = ?", held)
+    assert worker.post(f"/workers/{worker.id}/heartbeat", leases=held)["stop"] == held

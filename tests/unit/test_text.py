@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from keyrun.local.logs import Lines, _between
+from keyrun.local.logs import Lines, between
 from keyrun.model.units import parse_duration_ms, parse_size
 
 
@@ -26,4 +26,4 @@ def test_line_ranges_do_not_depend_on_where_chunks_end():
         if last is None or first <= last:
             chunks = [log[start : start + size] for start in range(0, len(log), size)]
             expected = b"".join(log.splitlines(keepends=True)[first - 1 : last])
-            assert b"".join(_between(chunks, Lines(first, last))) == expected
+            assert b"".join(between(chunks, Lines(first, last))) == expected

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 from keyrun.ci import holdings, jobs
-from keyrun.ci.backlog import Waiting
-from keyrun.ci.endings import end_run, run_error, wake_report
+from keyrun.ci.backlog import NOT_UNASKED, Waiting
+from keyrun.ci.emitted_gate import dropped_emitted_tasks
+from keyrun.ci.endings import end_run, hold_for_approval, run_error, wake_report
+from keyrun.ci.gate import dropping
 from keyrun.ci.holds import refresh_holds
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
-from keyrun.ci.rows import CHANGES, REPOS, RUNS, Change, RunRow
+from keyrun.ci.rows import CHANGES, JOBS, REPOS, RUNS, Change, Outcome, RunRow
 from keyrun.ci.session import ServedSession, open_session
 from keyrun.ci.versions import release_replaced
 from keyrun.local.lookup import Lookup
@@ -36,10 +38,10 @@ _log = logging.getLogger(__name__)
 def advance(hub: Hub, run_id: str) -> None:
     run = RUNS.get(hub.db, run_id)
     change, repo = CHANGES.get(hub.db, run.change), REPOS.get(hub.db, run.repository)
-    if run.status not in UNFINISHED or change.awaits_approval:
+    if run.status not in UNFINISHED or (run.held and run.held.reason == "approval"):
         return
     with ended_by_errors(hub, run, "run"), open_session(hub, repo, change, run) as session:
-        Mirror(hub, repo).ensure(change)
+        Mirror(hub, repo, is_patient=False).ensure(change)
         _forget_withdrawn(hub, run)
         _drive(hub, session, change, run)
     if not run.is_planned:
@@ -56,7 +58,7 @@ def ended_by_errors(hub: Hub, run: RunRow, kind: str) -> Iterator[None]:
     except Exception as error:
         failures = hub.db.value("SELECT failures FROM wakes WHERE kind = ? AND subject = ?", kind, run.id) or 0
         is_lasting = isinstance(error, KeyrunError) and (error.exit_status == 2 or error.code in ("machine", "limit"))
-        if not is_lasting and failures < _TRIES:
+        if not is_lasting and (failures < _TRIES or getattr(error, "retry_after_s", None)):
             raise
         if not isinstance(error, KeyrunError):
             _log.exception("a run failed", extra={"run": run.id})
@@ -66,7 +68,8 @@ def ended_by_errors(hub: Hub, run: RunRow, kind: str) -> Iterator[None]:
 
 
 def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> None:
-    driver = _Served(hub, Selected(session, run.targets, change.tested, change.base), session, run)
+    selected = Selected(session, run.targets, change.tested, change.base)
+    driver, dropped = _Served(hub, selected, session, run), []
     try:
         with ExitStack() as seat:
             session.orders.stays = partial(driver.stays, seat)
@@ -76,14 +79,19 @@ def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> Non
         session.orders.purpose, session.orders.stays = "aside", bool
         # A budget must not hide a verdict that is known.
         tasks = driver.blamed(tasks, may_run=run.request.diagnose and not (run.status == "HELD" and driver.was_over))
+        has_passed = all(task.status == "PASSED" for task in tasks)
+        if has_passed and change.is_gated and not change.approved_by and run.check_name in change.required:
+            dropped = dropped_emitted_tasks(selected, run.targets)
     except Waiting:
         driver.show_progress()
         return
     with hub.db.transaction():
         if hub.db.value(f"SELECT 1 FROM run_tasks WHERE run = ? AND EXISTS ({_WITHDRAWN})", run.number):
             jobs.wake_run(hub, run)
+        elif dropped:
+            driver.show_progress()
+            hold_for_approval(hub, run, list(map(dropping, dropped)))
         else:
-            has_passed = all(task.status == "PASSED" for task in tasks)
             end_run(hub, run, "PASSED" if has_passed else "FAILED", counts=count(tasks), **driver.described())
 
 
@@ -94,9 +102,19 @@ def _note_planned(hub: Hub, run: RunRow, change: Change) -> None:
 
 
 def _forget_withdrawn(hub: Hub, run: RunRow) -> None:
-    """Tasks whose executions have been revoked or lost since are done again."""
+    """Tasks whose executions have been revoked or lost since are done again, unless they are open."""
     if run.is_planned or hub.db.value("SELECT 1 FROM run_tasks WHERE run = ? LIMIT 1", run.number):
         with hub.db.transaction():
+            why = f"its result has been revoked or lost; {NOT_UNASKED}"
+            opened = f"is_open = 1 AND state = 'done' AND EXISTS ({_WITHDRAWN})"
+            for job in JOBS.select(hub.db, f"id IN (SELECT job FROM wants WHERE run = ?) AND {opened}", run.id):
+                JOBS.update(hub.db, job.id, execution=None, outcome=Outcome(failure=why))
+            hub.db.execute(
+                f"""UPDATE run_tasks SET status = 'FAILED', verdict = 'machine', failure_kind = 'MACHINE', message = ?,
+                        execution = NULL, outputs = NULL
+                    WHERE run = ? AND EXISTS (SELECT 1 FROM jobs WHERE execution = run_tasks.execution AND {opened})""",
+                (why, run.number),
+            )
             hub.db.execute(f"DELETE FROM run_tasks WHERE run = ? AND EXISTS ({_WITHDRAWN})", (run.number,))
             jobs.drop_wants(hub, run.id, f"EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND EXISTS ({_WITHDRAWN}))")
 

@@ -16,6 +16,7 @@ from keyrun.ci.rows import JOBS, WANTS, Change, Job, Outcome, RunRow, Want, Want
 from keyrun.execute.executor import Work
 from keyrun.execute.search import Search
 from keyrun.local.backlog import Ended, ranking
+from keyrun.local.forgotten import MAX_TASKS
 from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
 from keyrun.local.session import Session
@@ -28,8 +29,10 @@ from keyrun.plan.scheduler import split_by_order
 from keyrun.remote.messages import Spec
 
 UNKNOWN_DURATION_S = 60
+NOT_UNASKED = "an open task is not run again unasked, so rerun the run if that is safe"
 _POLL_S = 0.05
 _LONGEST_INQUIRY_S = 6 * 3600
+_SETTING_UP_S = 2 * 3600
 _URGENCY = 1e9
 """Makes one number of a priority: no path takes a tenth of this many seconds."""
 
@@ -74,7 +77,7 @@ class Orders:
         job = Job(
             new_id("j"), *self.change.origin, key, task, self.change.id, False, recipe.level == "open",
             work.environment.platform, self.host() if work.environment.root.kind == "host" and work.tree else None,
-            *_size(recipe), spec, time.time(),
+            *_size(recipe), spec, 2 * (recipe.retries + 1) * recipe.timeout_ms / 1000 + _SETTING_UP_S, time.time(),
         )  # fmt: skip
         want = Want(self.run.id, task, key, purpose, job.id, (), 0, self.estimate(task, recipe))
         return jobs.Order(job, text.decode(), want)
@@ -82,15 +85,20 @@ class Orders:
     def place(self, orders: Sequence[jobs.Order]) -> None:
         with self.hub.db.transaction():
             self.check_not_canceled()
-            # Another server may have been driving this run too, if it was taken for dead.
-            known = {
-                tuple(row)
-                for row in self.hub.db.execute("SELECT task, key, purpose FROM wants WHERE run = ?", (self.run.id,))
-            }
-            jobs.place(
-                self.hub, self.session.store.results.origin, [each for each in orders if each.want[1:4] not in known]
-            )
+            if any(map(self._is_done_elsewhere, (order.want for order in orders))):
+                raise Waiting
+            jobs.place(self.hub, self.session.store.results.origin, orders)
         self.wants |= {order.want[1:4]: order.want for order in orders}
+
+    def _is_done_elsewhere(self, want: Want) -> bool:
+        """Another server has been driving this run too, if it took this one for dead. That one goes on with it."""
+        db = self.hub.db
+        placed = db.value("SELECT 1 FROM wants WHERE run = ? AND task = ? AND key = ? AND purpose = ?", *want[:4])
+        ended = "SELECT 1 FROM run_tasks WHERE run = ? AND task = ? AND key = ?"
+        return bool(placed or (want.purpose == "task" and db.value(ended, self.run.number, want.task, want.key)))
+
+    def execution_of(self, job: Job) -> Execution | None:
+        return self.session.store.results.execution(job.execution) if job.execution else None
 
     def finished(self, purpose: WantPurpose) -> dict[tuple[str, Key], Job]:
         query = """SELECT wants.task, wants.key, job FROM wants JOIN jobs ON jobs.id = job
@@ -182,6 +190,9 @@ class ServedBacklog:
         if task.recipe.secrets and (change.kind != "protected" or self._purpose != "task"):
             why = "it has secrets, which are never released before a merge; keep it to a post_merge check"
             return untested(task, key, reasons, "never_ran", why)
+        ended = "SELECT 1 FROM run_tasks WHERE run = ? AND task = ? AND key != ?"
+        if task.recipe.level == "open" and self._orders.hub.db.value(ended, self._orders.run.number, task.name, key):
+            return untested(task, key, reasons, "machine", f"what it ran on has been withdrawn; {NOT_UNASKED}")
         if never_fits(_size(task.recipe), limits):
             why = f"it is larger than the cap of the {self._orders.run.lane} lane, which is {limits.cap} vCPUs"
             return untested(task, key, reasons, "machine", why)
@@ -226,7 +237,7 @@ class ServedBacklog:
                 # The results that it stood on have been withdrawn, so the next look makes them again.
                 jobs.wake_run(self._orders.hub, self._orders.run)
                 raise Waiting
-            if execution := self._session.store.results.execution(job.execution or ""):
+            if execution := self._orders.execution_of(job):
                 is_own = (outcome.run, outcome.task) == (self._orders.run.id, name)
                 yield Ended(executed(task, execution, "ran" if is_own else "joined", outcome.flaky, reasons))
             else:
@@ -242,6 +253,9 @@ class ServedTrials:
             return []  # its dependencies' outputs may hold a secret
         job, text, want = self._orders.order(task.name, work, "search", [t for _, t in task.inputs.generated])
         if want[1:4] not in self._orders.wants:
+            # The finder's own count starts again with each replay.
+            if sum(purpose == "search" for _, _, purpose in self._orders.wants) >= MAX_TASKS:
+                raise MachineError("limit", f"a run looks into at most {MAX_TASKS} failures", "")
             described = self._orders.put(search.encode())
             job = job._replace(spec=job.spec._replace(purpose="search", search=described))
             self._orders.place([jobs.Order(job, text, want)])
@@ -258,7 +272,7 @@ class ServedTrials:
         self._orders.place([jobs.Order(job, text, want)])
         job = self._ended(want)
         self._orders.drop(*want[1:4])
-        if execution := self._orders.session.store.results.execution(job.execution or ""):
+        if execution := self._orders.execution_of(job):
             return execution
         raise MachineError("machine", (job.outcome or Outcome()).failure or "the machine failed", "")
 

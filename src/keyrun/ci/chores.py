@@ -46,7 +46,7 @@ CHORES: dict[Kind, Chore] = {
     "poll": Chore("sources", sources.poll),
     "branches": Chore("sources", sources.sync_branches),
     "pull": Chore("sources", sources.sync_pull),
-    "change": Chore("plans", prepare),
+    "change": Chore("changes", prepare),
     "run": Chore("plans", advance),
     "report": Chore("reports", report),
     "request": Chore("reports", external.request),

@@ -14,7 +14,7 @@ from keyrun.ci import jobs
 from keyrun.ci.holds import refresh_holds
 from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import open_ledger, post
-from keyrun.ci.rows import IS_UNFINISHED, JOBS, LEASES, Lease, Worker, new_id
+from keyrun.ci.rows import IS_UNFINISHED, JOBS, LEASES, WORKERS, Lease, Worker, new_id
 from keyrun.ci.workers import worker_of
 from keyrun.db.protocol import marks
 from keyrun.remote.messages import Assignment, Claimed
@@ -22,6 +22,7 @@ from keyrun.remote.messages import Assignment, Claimed
 _AVOIDED_S, _PAUSE_S = 30, 1
 """For how long a job keeps away from the worker that failed it, with another one online and with none."""
 _KNOWN_S = 24 * 3600
+_FEW = 200
 
 
 def claim(hub: Hub, caller: Caller, worker_id: str, instance: str) -> Claimed:
@@ -48,7 +49,7 @@ def claim(hub: Hub, caller: Caller, worker_id: str, instance: str) -> Claimed:
                 estimate,
                 (running[run], number),
             )
-            for job, run, task, lane, accounts, estimate, number, *size in _next_of_each_run(hub, caller, worker, now)
+            for job, run, task, lane, accounts, estimate, number, *size in _candidates(hub, worker, now)
         ]
         turns = hub.setting("turns") or {}
         choice = choose(
@@ -73,31 +74,40 @@ def claim(hub: Hub, caller: Caller, worker_id: str, instance: str) -> Claimed:
     return Claimed(Assignment(lease.id, task, job.origin, size, manifest, job.spec))
 
 
-def _next_of_each_run(hub: Hub, caller: Caller, worker: Worker, now: float) -> list[Any]:
-    """The first job that this worker could take. One that several runs want comes once for each, in that run's lane."""
-    db, tiers = hub.db, list(worker.keys)
-    alike = f"""is_revoked = 0 AND instance != '' AND id != ? AND platform = ?
-                AND tier IN ({marks(tiers)}, 'mixed') AND seen_at > ?"""
-    others = (worker.id, worker.platform, *tiers)
-    is_alone = not db.value(f"SELECT 1 FROM workers WHERE {alike}", *others, now - hub.config.lease)
-    fits, values = "j.cpus <= ? AND j.memory <= ?", [worker.cpus, worker.memory]
+def _suited(hub: Hub, worker: Worker, now: float) -> tuple[str, list[Any]]:
+    """A condition for the jobs `j` that this worker could take now, and its values."""
+    tiers, scope = list(worker.keys), worker.repositories
+    fits, values = "j.cpus <= ? AND j.memory <= ?", list[Any](worker.size[:2])
+    others = WORKERS.select(hub.db, "is_revoked = 0 AND id != ? AND seen_at > ?", worker.id, now - _KNOWN_S)
     if worker.tier == "mixed":
         # As on a laptop, a task that is larger than any machine runs alone.
-        larger = "w.tier IN (j.tier, 'mixed') AND w.cpus >= j.cpus AND w.memory >= j.memory"
-        known = "w.is_revoked = 0 AND w.platform = j.platform AND w.seen_at > ?"
-        fits = f"({fits} OR NOT EXISTS (SELECT 1 FROM workers w WHERE {larger} AND {known}))"
-        values.append(int(now - _KNOWN_S))
-    scope = caller.repositories
-    first = f"""SELECT v.number FROM wants v JOIN jobs j ON j.id = v.job
-                WHERE v.run = runs.id AND j.state = 'queued' AND {fits} AND j.gpus <= ? AND j.platform = ?
-                AND j.tier IN ({marks(tiers)}) AND (j.host IS NULL OR j.host = ?) AND j.is_open <= ?
-                AND (j.failed_on IS NULL OR j.failed_on != ? OR j.failed_at < ?)
+        large = JOBS.select(hub.db, f"state = 'queued' AND (cpus > ? OR memory > ?) LIMIT {_FEW}", *values)
+        unmatched = [job.id for job in large if not any(other.could_take(job) for other in others)]
+        fits, values = f"({fits} OR j.id IN ({marks(unmatched)}))", values + unmatched
+    peers = (o for o in others if o.platform == worker.platform and o.keys.keys() & worker.keys.keys())
+    has_peer = any(peer.instance and peer.seen_at > now - hub.config.lease for peer in peers)
+    condition = f"""j.state = 'queued' AND {fits} AND j.gpus <= ? AND j.platform = ? AND j.tier IN ({marks(tiers)})
+                    AND (j.host IS NULL OR j.host = ?) AND j.is_open <= ?
+                    AND (j.failed_on IS NULL OR j.failed_on != ? OR j.failed_at < ?)
+                    {"" if scope is None else f"AND j.repository IN ({marks(scope)})"}"""
+    values += [worker.gpus, worker.platform, *tiers, worker.host, worker.runs_open, worker.id]
+    return condition, [*values, now - (_AVOIDED_S if has_peer else _PAUSE_S), *(scope or ())]
+
+
+def _candidates(hub: Hub, worker: Worker, now: float) -> list[Any]:
+    """Each run's first job for this worker. One that several runs want comes once for each, in that run's lane."""
+    suited, values = _suited(hub, worker, now)
+    # Looking through every run's wants is dear when few of them suit.
+    few = hub.db.column(f"SELECT j.id FROM jobs j WHERE {suited} LIMIT {_FEW}", *values)
+    if not few:
+        return []
+    among = f"AND runs.id IN (SELECT run FROM wants WHERE job IN ({marks(few)}))" if len(few) < _FEW else ""
+    first = f"""SELECT v.number FROM wants v JOIN jobs j ON j.id = v.job WHERE v.run = runs.id AND {suited}
                 ORDER BY v.rank, v.number LIMIT 1"""
     query = f"""SELECT job, run, wants.task, lane, accounts, estimate, runs.number, cpus, memory, gpus
                 FROM runs JOIN wants ON wants.number = ({first}) JOIN jobs ON jobs.id = job
-                WHERE {IS_UNFINISHED} {"" if scope is None else f"AND runs.repository IN ({marks(scope)})"}"""
-    own = (worker.gpus, worker.platform, *tiers, worker.host, worker.runs_open, worker.id)
-    return db.execute(query, (*values, *own, now - (_PAUSE_S if is_alone else _AVOIDED_S), *(scope or ())))
+                WHERE {IS_UNFINISHED} {among}"""
+    return hub.db.execute(query, (*values, *(few if among else ())))
 
 
 def _within(size: Size, worker: Worker) -> Size:

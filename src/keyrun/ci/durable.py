@@ -15,7 +15,7 @@ from keyrun.model.errors import KeyrunError
 
 _VERSION = "1"
 """DBOS hands a workflow only to the version that queued it. Ours hold no state, so every release is the same one."""
-_QUEUES = {"timers": None, "sources": 8, "plans": 4, "reports": 4, "slow": 8}
+_QUEUES = {"timers": None, "sources": 8, "changes": 3, "plans": 4, "reports": 4, "slow": 8}
 """How many of each run at once on one server. Planning is bound by the processor."""
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _LONGEST_PAUSE_S = 60
@@ -106,8 +106,9 @@ class Durable:
         except Exception as error:
             is_expected = isinstance(error, KeyrunError)
             _log.warning(f"{kind} failed: {error}", extra={"subject": subject}, exc_info=not is_expected)
-            failures += 1
-            delay_s = getattr(error, "retry_after_s", None) or min(_LONGEST_PAUSE_S, 2 ** min(failures, 10) / 2)
+            asked_s = getattr(error, "retry_after_s", None)
+            failures += not asked_s
+            delay_s = asked_s or min(_LONGEST_PAUSE_S, 2 ** min(failures, 10) / 2)
         with self._db.transaction():
             if not (after := self._row(kind, subject)) or after[0] != workflow:
                 return

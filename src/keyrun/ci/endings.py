@@ -1,6 +1,7 @@
 """Starting and ending runs. Each function is called in a transaction."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from keyrun.ci import jobs
@@ -21,9 +22,7 @@ def start_run(hub: Hub, change: Change, check: str, targets: list[str], request:
         change.lane, change.accounts, request,
     )  # fmt: skip
     if change.awaits_approval and request.kind in ("check", "external"):
-        more = len(change.definitions_changed) - _SHOWN
-        why = "; ".join(change.definitions_changed[:_SHOWN]) + (f"; and {more} more" if more > 0 else "")
-        run = run._replace(status="HELD", held=Hold("approval", f"{why}. An admin may `keyrun runs approve {run.id}`"))
+        run = run._replace(status="HELD", held=_approval_hold(run, change.definitions_changed))
     RUNS.insert(hub.db, run)
     if run.status == "QUEUED":
         jobs.wake_run(hub, run)
@@ -41,6 +40,21 @@ def end_run(hub: Hub, run: RunRow, status: Status, *, keeps_jobs: bool = False, 
     if not keeps_jobs:
         jobs.drop_wants(hub, run.id)
     wake_report(hub, CHANGES.get(hub.db, run.change))
+
+
+def hold_for_approval(hub: Hub, run: RunRow, reasons: list[str]) -> None:
+    change = CHANGES.get(hub.db, run.change)
+    if change.approved_by:  # meanwhile
+        jobs.wake_run(hub, run)
+        return
+    CHANGES.update(hub.db, change.id, definitions_changed=reasons[:100])
+    RUNS.update(hub.db, run.id, status="HELD", held=_approval_hold(run, reasons))
+    wake_report(hub, change)
+
+
+def _approval_hold(run: RunRow, reasons: Sequence[str]) -> Hold:
+    why = "; ".join(reasons[:_SHOWN]) + (f"; and {len(reasons) - _SHOWN} more" if reasons[_SHOWN:] else "")
+    return Hold("approval", f"{why}. An admin may `keyrun runs approve {run.id}`")
 
 
 def run_error(error: KeyrunError) -> RunError:

@@ -29,8 +29,12 @@ def definition_changes(
     found = [f"it changes {path}" for path in changed]
     if at_base and own:
         dropped = _members(at_base, required) - _members(own, required)
-        found += [f'it drops the required task "{task}"' for task in sorted({task for _, task in dropped})]
+        found += map(dropping, sorted({task for _, task in dropped}))
     return found[:_LISTED]
+
+
+def dropping(task: str) -> str:
+    return f'it drops the required task "{task}"'
 
 
 def _members(definitions: Definitions, required: list[str]) -> set[tuple[str, str]]:

@@ -83,7 +83,7 @@ def send(hub: Hub, digests: Iterable[str]) -> Iterator[bytes]:
 
 
 def withdraw_if_lost(hub: Hub, repository: str, tree: Digest) -> bool:
-    """Returns whether any execution had these outputs, and has now been taken away."""
+    """Returns whether these outputs are gone or damaged. The executions that had them are then taken away."""
     digests = [tree]
     with suppress(BadBlob):
         digests += contents_of(hub.blobs, [tree])
@@ -93,7 +93,7 @@ def withdraw_if_lost(hub: Hub, repository: str, tree: Digest) -> bool:
         query = "UPDATE executions SET evicted = 1 WHERE repository = ? AND outputs = ? AND evicted = 0 RETURNING id"
         executions = hub.db.column(query, repository, tree)
         hub.db.executemany("DELETE FROM results WHERE execution = ?", [(execution,) for execution in executions])
-    return bool(executions)
+    return True
 
 
 def _size_if_sound(hub: Hub, digest: str) -> int | None:

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keyrun.ci.hub import Hub
-from keyrun.ci.rows import IS_UNFINISHED, JOBS, RUNS, WANTS, Job, Outcome, RunRow, Want
+from keyrun.ci.rows import IS_UNFINISHED, JOBS, RUNS, WANTS, WORKERS, Job, Outcome, RunRow, Want, Worker
 from keyrun.ci.wakes import Kind
 from keyrun.db.protocol import batches, marks
 from keyrun.model.trust import Origin
 from keyrun.store.results import readable_by
-
-_HAS_A_WORKER = """EXISTS (SELECT 1 FROM workers WHERE workers.tier IN (jobs.tier, 'mixed') AND is_revoked = 0
-                           AND workers.platform = jobs.platform AND seen_at > ?)"""
 
 
 class Order(NamedTuple):
@@ -25,10 +22,13 @@ def place(hub: Hub, reader: Origin, orders: Sequence[Order]) -> None:
     """A want joins a job under way for its key, if `reader` could read its result and a worker could take it."""
     readable, values = readable_by(reader)
     under_way: dict[str, str] = {}
+    workers = online_workers(hub)
     for keys in batches({order.job.key for order in orders if order.job.is_joinable}):
-        query = f"""SELECT key, id FROM jobs WHERE key IN ({marks(keys)}) AND state != 'done' AND is_joinable = 1
-                    AND {readable} AND (tier = ? OR state = 'leased' OR {_HAS_A_WORKER}) ORDER BY state DESC, tier DESC"""
-        under_way |= dict(hub.db.execute(query, (*keys, *values, reader.tier, time.time() - hub.config.lease)))
+        condition = f"key IN ({marks(keys)}) AND state != 'done' AND is_joinable = 1 AND {readable}"
+        for job in JOBS.select(hub.db, f"{condition} ORDER BY state DESC, tier DESC", *keys, *values):
+            takers = (w for w in workers if w.could_take(job, at_any_size=w.tier == "mixed"))
+            if job.tier == reader.tier or job.state == "leased" or any(takers):
+                under_way[job.key] = job.id
     new, wants = [], []
     for order in orders:
         job_id = under_way.setdefault(order.job.key, order.job.id) if order.job.is_joinable else order.job.id
@@ -38,6 +38,10 @@ def place(hub: Hub, reader: Origin, orders: Sequence[Order]) -> None:
     hub.db.executemany("INSERT INTO job_manifests VALUES (?, ?)", [(order.job.id, order.manifest) for order in new])
     WANTS.insert(hub.db, *wants)
     hub.queue_changed()
+
+
+def online_workers(hub: Hub) -> list[Worker]:
+    return WORKERS.select(hub.db, "is_revoked = 0 AND instance != '' AND seen_at > ?", time.time() - hub.config.lease)
 
 
 def drop_wants(hub: Hub, run: str, condition: str = "1 = 1", *values: object) -> None:

@@ -73,14 +73,14 @@ def _secret(hub: Hub, job: Job, task: str, name: str) -> str | None:
 
 
 def heartbeat(hub: Hub, worker: Worker, lease_ids: Sequence[str]) -> Heartbeat:
-    """A lease that its worker never heard of is not renewed, and so runs out."""
+    """A lease runs out if its worker never heard of it, if nobody wants it, or if it is long past its timeout."""
     now = time.time()
     with hub.db.transaction():
         WORKERS.update(hub.db, worker.id, seen_at=now)
         query = f"""UPDATE leases SET expires_at = ? WHERE worker = ? AND ending IS NULL AND id IN ({marks(lease_ids)})
-                    RETURNING id, job"""
-        live = hub.db.execute(query, (now + hub.config.lease, worker.id, *lease_ids))
-        wanted = {lease for lease, job in live if jobs.is_wanted(hub, job)}
+                    AND EXISTS (SELECT 1 FROM wants WHERE wants.job = leases.job)
+                    AND granted_at + (SELECT longest_s FROM jobs WHERE jobs.id = leases.job) > ? RETURNING id"""
+        wanted = set(hub.db.column(query, now + hub.config.lease, worker.id, *lease_ids, now))
     return Heartbeat([lease for lease in lease_ids if lease not in wanted])
 
 

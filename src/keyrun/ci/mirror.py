@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from base64 import b64encode
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,10 +17,17 @@ from keyrun.source.repository import GitFailed, Repository, git_environment, ope
 from keyrun.source.snapshot import IDENTITY
 from keyrun.store.locks import FileLock
 
-_LISTING_S, _FETCHING_S = 60, 3600
+_WAITING_S, _LISTING_S, _FETCHING_S = 1, 60, 3600
 _MAX_BRANCH_NAME = 250
 _COMMITS_READ = 500
 _SETTINGS = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": "60", "gc.auto": "0", "maintenance.auto": "false"}
+
+
+class Fetching(MachineError):
+    retry_after_s = 2
+
+    def __init__(self, name: str) -> None:
+        super().__init__("fetching", f"{name} is still being fetched", "It will be tried again.")
 
 
 class Heads(NamedTuple):
@@ -36,7 +44,9 @@ class Authorship(NamedTuple):
 
 
 class Mirror:
-    def __init__(self, hub: Hub, repo: Repo) -> None:
+    def __init__(self, hub: Hub, repo: Repo, *, is_patient: bool = True) -> None:
+        """Background work is not patient: one slow remote must not take every thread."""
+        self._is_patient = is_patient
         self._hub = hub
         self._repo = repo
         self.folder = hub.home.path(f"mirrors/{digest_of(f'{repo.name} {repo.url}'.encode())[:32]}.git")
@@ -157,7 +167,14 @@ class Mirror:
         return os.path.exists(f"{self.folder}/objects/pack")
 
     def _turn(self) -> FileLock:
-        return FileLock.take(self.folder + ".lock")
+        if self._is_patient:
+            return FileLock.take(self.folder + ".lock")
+        deadline = time.monotonic() + _WAITING_S
+        while not (lock := FileLock.try_take(self.folder + ".lock")):
+            if time.monotonic() > deadline:
+                raise Fetching(self._repo.name)
+            time.sleep(0.01)
+        return lock
 
     def _fetch(self, *args: str) -> None:
         quiet = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-auto-gc")

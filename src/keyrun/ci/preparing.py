@@ -69,7 +69,7 @@ def _open_runs(hub: Hub, prepared: _Prepared, stored: Change) -> None:
 
 
 def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
-    mirror, head = Mirror(hub, repo), change.commit_id
+    mirror, head = Mirror(hub, repo, is_patient=False), change.commit_id
     assert head
     # A pull request is merged onto its target as that is now.
     if change.kind == "pull_request" or not mirror.has(head):
@@ -95,12 +95,17 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
         files_read = set(session.loader.files_read) if at_target else set()
         own = None if conflict else _definitions(session, change.tested)
         required = required_checks(at_target, change.target or "")
-        if change.tested and change.kind != "merge_queue" and (change.lane == "agents" or change.tier == "untrusted"):
+        # Its own checks must not take the place of the one that a target without any has.
+        is_implied = change.kind != "branch" and at_target is not None and not at_target.checks
+        if change.tested and change.is_gated:
             at_base = at_target if change.base == target else _definitions(session, change.base)
             paths = mirror.differing(change.base, change.tested) if change.base else []
             found = definition_changes(paths, files_read, at_base, own, required)
             change = change._replace(definitions_changed=tuple(found))
-    return _Prepared(change._replace(required=tuple(required)), _checks(change, own, at_target, required), conflict)
+    checks = _checks(change, own, at_target, required)
+    if is_implied or (change.awaits_approval and not checks):
+        checks, required = checks | {EVERYTHING: []}, [EVERYTHING]
+    return _Prepared(change._replace(required=tuple(required)), checks, conflict)
 
 
 def _checks(

@@ -19,6 +19,8 @@ from keyrun.model.results import UNFINISHED
 _WORST_FIRST: tuple[ReportState, ...] = ("failed", "error", "held", "running", "queued", "canceled", "passed")
 _EXCUSES = {"pre_existing": " (it fails alike at the base)", "flaky": " (flaky)", "machine": " (the machine failed)"}
 _FAILURES_SHOWN = 10
+_POSTED = """INSERT INTO reports VALUES (?, ?, ?, ?, ?) ON CONFLICT (repository, commit_id, context)
+             DO UPDATE SET digest = excluded.digest, receipt = excluded.receipt"""
 
 
 class _Standing(NamedTuple):
@@ -43,17 +45,18 @@ def report(hub: Hub, subject: str) -> None:
         return
     query = "SELECT context, digest, receipt FROM reports WHERE repository = ? AND commit_id = ?"
     posted = {context: (digest, receipt) for context, digest, receipt in hub.db.execute(query, (name, commit))}
-    for context, standing in _standings(hub, repo, commit).items():
+    standings = _standings(hub, repo, commit)
+    # What blocks a merge goes first, so that no other post's failure keeps it back.
+    for context in sorted(standings, key=lambda each: ("verdict" in each) == (standings[each].state == "passed")):
+        standing = standings[context]
         state, title, run, _ = standing
         digest = digest_of(canonical_json([state, title, run and (run.id, run.status in UNFINISHED)]))
         before, receipt = posted.get(context, (None, None))
         if digest != before and (before or state != "canceled"):
+            # A post may arrive though its answer does not.
+            hub.db.execute(_POSTED, (name, commit, context, "unknown", receipt))
             receipt = forge.post(GitId(commit), _report(hub, context, standing), receipt)
-            hub.db.execute(
-                """INSERT INTO reports VALUES (?, ?, ?, ?, ?) ON CONFLICT (repository, commit_id, context)
-                   DO UPDATE SET digest = excluded.digest, receipt = excluded.receipt""",
-                (name, commit, context, digest, receipt),
-            )
+            hub.db.execute(_POSTED, (name, commit, context, digest, receipt))
 
 
 def _standings(hub: Hub, repo: Repo, commit: str) -> dict[str, _Standing]:
@@ -77,7 +80,9 @@ def _of_change(hub: Hub, change: Change) -> Iterator[tuple[str | None, _Standing
     elif change.kind in ("pull_request", "merge_queue"):
         worst = min(required, key=lambda each: _WORST_FIRST.index(each.state), default=_Standing("passed", ""))
         names = ", ".join(change.required)
-        if worst.state == "passed":
+        if worst.state == "passed" and change.awaits_approval:
+            yield None, _Standing("held", "Held for approval")
+        elif worst.state == "passed":
             yield None, _Standing("passed", f"Passed: {names}" if names else "No check runs before a merge")
         elif worst.state in ("queued", "running"):
             yield None, _Standing("running", f"Waiting for {names}")

@@ -86,6 +86,11 @@ class Change(NamedTuple):
         return Origin(self.repository, self.tier, self.scope)
 
     @property
+    def is_gated(self) -> bool:
+        """Whether a change to the definitions would need an approval."""
+        return self.kind in ("branch", "pull_request") and (self.lane == "agents" or self.tier == "untrusted")
+
+    @property
     def awaits_approval(self) -> bool:
         return bool(self.definitions_changed) and self.approved_by is None
 
@@ -167,6 +172,8 @@ class Job(NamedTuple):
     memory: int
     gpus: int
     spec: Spec
+    longest_s: float
+    """A lease is not renewed past this."""
     created_at: float
     state: Literal["queued", "leased", "done"] = "queued"
     attempts: int = 0
@@ -232,11 +239,19 @@ class Worker(NamedTuple):
     runs_open: bool
     instance: str
     seen_at: float
+    repositories: list[str] | None
+    """Its token's."""
     is_revoked: bool = False
 
     @property
     def size(self) -> Size:
         return Size(self.cpus, self.memory, self.gpus)
+
+    def could_take(self, job: Job, *, at_any_size: bool = False) -> bool:
+        """ci/claims.py says the same in SQL."""
+        is_allowed = job.tier in self.keys and (self.repositories is None or job.repository in self.repositories)
+        is_suited = job.platform == self.platform and job.host in (None, self.host) and job.is_open <= self.runs_open
+        return is_allowed and is_suited and job.gpus <= self.gpus and (at_any_size or job.size.fits_in(self.size))
 
 
 REPOS = Table("repositories", Repo, "name")

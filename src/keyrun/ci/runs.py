@@ -13,7 +13,7 @@ from keyrun.ci.repositories import find_repo, visible
 from keyrun.ci.rows import CHANGES, JOBS, RUNS, WANTS, Change, RunRow
 from keyrun.ci.values import ActiveTask, ServerRun, ServerRunDetail, ServerRuns
 from keyrun.ci.versions import latest, start_over
-from keyrun.ci.workers import online, what_it_waits_for
+from keyrun.ci.workers import what_it_waits_for
 from keyrun.db.protocol import marks
 from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
@@ -171,7 +171,7 @@ def _summary(run: RunRow, change: Change) -> ServerRun:
 def _active(hub: Hub, run: RunRow) -> list[ActiveTask]:
     own = "job IN (SELECT job FROM wants WHERE run = ?)"
     query = f"SELECT job, name FROM leases JOIN workers ON workers.id = worker WHERE ending IS NULL AND {own}"
-    running, workers = dict(hub.db.execute(query, (run.id,))), online(hub)
+    running, workers = dict(hub.db.execute(query, (run.id,))), jobs.online_workers(hub)
     by_id = {job.id: job for job in JOBS.select(hub.db, "id IN (SELECT job FROM wants WHERE run = ?)", run.id)}
     found = []
     for want in WANTS.select(hub.db, "run = ? ORDER BY rank, number", run.id):

@@ -54,7 +54,7 @@ def known_branches(hub: Hub, name: str) -> dict[str, GitId]:
 def sync_branches(hub: Hub, name: str) -> None:
     if not (repo := active_repo(hub, name)):
         return
-    mirror, before = Mirror(hub, repo), known_branches(hub, name)
+    mirror, before = Mirror(hub, repo, is_patient=False), known_branches(hub, name)
     with _errors_shown(hub, repo):
         if repo.default_branch is None:
             repo = repo._replace(default_branch=mirror.remote_heads().default)

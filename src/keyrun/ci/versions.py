@@ -26,6 +26,11 @@ def begin(hub: Hub, change: Change) -> None:
             _retire(hub, old, keeps_jobs=True)
     CHANGES.insert(hub.db, change)
     hub.wakes.wake("change", change.id, change.lane)
+    # Whatever an earlier change had earned for this commit no longer stands.
+    if hub.db.value(
+        "SELECT 1 FROM reports WHERE repository = ? AND commit_id = ?", change.repository, change.commit_id
+    ):
+        wake_report(hub, change)
 
 
 def start_over(hub: Hub, change: Change) -> None:

@@ -48,7 +48,7 @@ def enroll(hub: Hub, caller: Caller, machine: Machine, keys: dict[str, str]) -> 
     runs_open = caller.tier != "untrusted" if machine.runs_open is None else machine.runs_open
     worker = Worker(
         f"w-{digest_of(canonical_json([caller.id, keys]))[:14]}", caller.id, machine.name, caller.tier, keys,
-        machine.platform, machine.host, *machine.size, runs_open, machine.instance, time.time(),
+        machine.platform, machine.host, *machine.size, runs_open, machine.instance, time.time(), caller.repositories,
     )  # fmt: skip
     with db.transaction():
         if known := WORKERS.find(db, worker.id):
@@ -108,16 +108,9 @@ def _state(hub: Hub, worker: Worker, running: int) -> WorkerState:
     return "online" if worker.instance else "draining" if running else "offline"
 
 
-def online(hub: Hub) -> list[Worker]:
-    return WORKERS.select(hub.db, "is_revoked = 0 AND instance != '' AND seen_at > ?", time.time() - hub.config.lease)
-
-
 def what_it_waits_for(job: Job, workers: list[Worker]) -> str:
-    for worker in workers:
-        is_large_enough = worker.tier == "mixed" or job.size.fits_in(worker.size)
-        is_willing = job.tier in worker.keys and job.host in (None, worker.host) and job.is_open <= worker.runs_open
-        if is_willing and is_large_enough and job.platform == worker.platform and job.gpus <= worker.gpus:
-            return "its turn"
+    if any(worker.could_take(job, at_any_size=worker.tier == "mixed") for worker in workers):
+        return "its turn"
     needs = [job.platform, f"{job.cpus} cpus", format_size(job.memory)]
     needs += (
         [f"{job.gpus} gpus"] * bool(job.gpus) + ["open tasks"] * job.is_open + [f"the host {job.host}"] * bool(job.host)

@@ -161,6 +161,7 @@ _SERVER = """
         memory BIGINT NOT NULL,
         gpus INTEGER NOT NULL,
         spec TEXT NOT NULL,
+        longest_s REAL NOT NULL,
         attempts INTEGER NOT NULL,
         failed_on TEXT,
         failed_at REAL,
@@ -169,6 +170,7 @@ _SERVER = """
         created_at REAL NOT NULL
     );
     CREATE INDEX jobs_by_key ON jobs (key) WHERE state != 'done';
+    CREATE INDEX queued_jobs ON jobs (tier, platform, cpus, memory) WHERE state = 'queued';
     CREATE INDEX jobs_by_execution ON jobs (execution);
     CREATE TABLE job_manifests (job TEXT PRIMARY KEY, manifest TEXT NOT NULL);
     CREATE TABLE wants (
@@ -222,6 +224,7 @@ _SERVER = """
         runs_open INTEGER NOT NULL,
         instance TEXT NOT NULL,
         seen_at REAL NOT NULL,
+        repositories TEXT,
         is_revoked INTEGER NOT NULL
     );
     ALTER TABLE executions ADD COLUMN worker TEXT;
