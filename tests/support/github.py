@@ -132,6 +132,8 @@ class GitHub:
         self.rate_limit = None
         """Set it to headers, such as {"retry-after": "1"} or {}, and the API refuses every call with them."""
         self.token_life_s = 3600
+        self.webhook_secret = None
+        """That of the newest App."""
         self.repositories = {}
         self.installation_tokens = {}
         self.requests = []
@@ -282,7 +284,8 @@ class GitHub:
         self._apps.add(app_id := next(self._ids))
         form = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
         app = {"id": app_id, "slug": "keyrun", "html_url": f"{self.url}/github-apps/keyrun"}
-        app |= {"pem": _app_key().private_bytes(*form).decode(), "webhook_secret": secrets.token_hex(20)}
+        self.webhook_secret = secrets.token_hex(20)
+        app |= {"pem": _app_key().private_bytes(*form).decode(), "webhook_secret": self.webhook_secret}
         model = "AppManifestsCodeConversionsPostResponse201"
         return 201, check(model, filled(model, **app)), {}
 

@@ -23,6 +23,8 @@ from keyrun.model.units import MIB, format_size
 MAX_BODY, MAX_WEBHOOK, MAX_PREFLIGHT = MIB, 5 * MIB, 256 * MIB
 
 _NEEDS_NO_TOKEN = re.compile(r"/|/healthz|/api/v1/(openapi\.json|hooks/.*|github/app/(new|callback)|runs/[^/]+/report)")
+_COUNTED_APART = {"health": "/healthz", "hooks": "/api/v1/hooks/.*", "reports": "/api/v1/runs/[^/]+/report"}
+"""A balancer, a forge or another CI system may share its address with a client whose token has expired."""
 
 _log = logging.getLogger(__name__)
 
@@ -81,10 +83,8 @@ class Guard:
         if scheme.lower() == "bearer":
             caller = await anyio.to_thread.run_sync(authenticate, self._hub.db, token.strip())
         scope["caller"] = caller
-        rate, who = (
-            self._per_address,
-            f"{(scope.get('client') or [''])[0]} {scope['path'].startswith('/api/v1/hooks/')}",
-        )
+        purpose = next((name for name, paths in _COUNTED_APART.items() if re.fullmatch(paths, scope["path"])), "")
+        rate, who = self._per_address, f"{(scope.get('client') or [''])[0]} {purpose}"
         if caller:
             rate, who = self._per_worker if caller.role == "worker" else self._per_token, caller.id
         if not self._limiter.hit(rate, who):
@@ -102,7 +102,7 @@ class Guard:
     def _max_size(self, path: str) -> int:
         if re.fullmatch(r"/api/v1/leases/[^/]+/upload", path):
             return self._hub.config.requests.max_upload
-        if path.startswith("/api/v1/preflights"):
+        if path in ("/api/v1/preflights", "/api/v1/preflights/plan"):
             return MAX_PREFLIGHT
         return MAX_WEBHOOK if path.startswith("/api/v1/hooks/") else MAX_BODY
 

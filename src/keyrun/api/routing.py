@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, reduce, wraps
 from operator import or_
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from urllib.parse import urlsplit
 
+import httpx
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
@@ -20,13 +23,25 @@ from keyrun.model.plain import fields_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+BYTES = "application/octet-stream"
+
 _BEARER = HTTPBearer(auto_error=False)
 _NO_CONTROLS = r"^[^\x00-\x1f\x7f]+$"
+
+
+def _callable(url: str) -> str:
+    """An address is stored now and taken apart later, when nobody is there to be told that it is wrong."""
+    with suppress(ValueError, httpx.InvalidURL):
+        parts = urlsplit(url)
+        if (parts.hostname or "").encode("idna") and parts.port != 0 and httpx.URL(url).host:
+            return url.rstrip("/")
+    raise ValueError("its host or its port is not valid")
+
 
 Text = Annotated[str, Field(min_length=1, max_length=250, pattern=_NO_CONTROLS)]
 LongText = Annotated[str, Field(min_length=1, max_length=2000, pattern=_NO_CONTROLS)]
 RepoName = Annotated[str, Field(max_length=100, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9_][A-Za-z0-9._-]*)?$")]
-Url = Annotated[str, Field(max_length=2000, pattern=r"^https?://[!-~]+$"), AfterValidator(lambda url: url.rstrip("/"))]
+Url = Annotated[str, Field(max_length=2000, pattern=r"^https?://[!-~]+$"), AfterValidator(_callable)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 ObjectId = Annotated[str, Field(pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})$")]
 Number = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -55,6 +70,17 @@ class ErrorDetail(BaseModel):
 
 class Error(BaseModel):
     error: ErrorDetail
+
+
+_ERRORS: dict[int | str, Any] = {
+    429: {
+        "model": Error,
+        "description": "Too many requests.",
+        "headers": {"Retry-After": {"required": True, "description": "Seconds.", "schema": {"type": "integer"}}},
+    },
+    "4XX": {"model": Error, "description": "Refused. With 424, a forge or a git remote has failed."},
+    "5XX": {"model": Error, "description": "The server has failed. With 503, it is its database or its bucket."},
+}
 
 
 async def _hub(request: Request) -> Hub:
@@ -91,8 +117,19 @@ class Routes:
     def __init__(self, tag: str, prefix: str = "/api/v1") -> None:
         self.router = APIRouter(prefix=prefix, tags=[tag])
 
-    def __call__(self, route: str, right: Right | None, *, is_public: bool = False) -> Callable[[F], F]:
-        """With no right, any token will do. A public route checks for itself who is calling."""
+    def __call__(
+        self,
+        route: str,
+        right: Right | None,
+        *,
+        is_public: bool = False,
+        takes: str | None = None,
+        gives: str | None = None,
+        status: int = 200,
+    ) -> Callable[[F], F]:
+        """With no right, any token will do. A public route checks for itself who is calling.
+
+        `takes` and `gives` are the media types of bodies that the function reads or makes itself."""
         method, path = route.split()
 
         async def require(caller: TheCaller) -> None:
@@ -101,16 +138,15 @@ class Routes:
 
         def add(function: F) -> F:
             returned = get_type_hints(function)["return"]
-            responses: dict[int | str, Any] = {"4XX": {"model": Error, "description": "Refused."}}
-            if fields_of(returned):
-                responses[200] = {"model": shape(returned)}
-            else:
-                responses[200] = {"content": {"*/*": {}}}
+            success = {"model": shape(returned)} if fields_of(returned) else {"content": {gives: {}}} if gives else {}
             roles = [role for role, rights in RIGHTS.items() if right is None or right in rights]
+            extra: dict[str, Any] = {} if is_public else {"x-roles": roles}
+            if takes:
+                extra["requestBody"] = {"content": {takes: {}}}
             self.router.add_api_route(
-                path, _answering(function), methods=[method], response_model=None, responses=responses,
+                path, _answering(function), methods=[method], response_model=None, response_class=Response,
+                status_code=status, responses={status: success, **_ERRORS}, openapi_extra=extra,
                 dependencies=[] if is_public else [Depends(_BEARER), Depends(require)], operation_id=function.__name__,
-                openapi_extra={} if is_public else {"x-roles": roles},
             )  # fmt: skip
             return function
 

@@ -12,9 +12,10 @@ from keyrun.auth.roles import Caller
 from keyrun.ci.endings import end_run, run_error, wake_report
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import find_repo
-from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, REPOS, RUNS, ExternalCheckRow, RunRow
+from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, ExternalCheckRow, RunRow
 from keyrun.ci.values import AddedCheck
 from keyrun.ci.versions import release_replaced
+from keyrun.egress.settings.trust import upstream_context
 from keyrun.model.errors import MachineError, UsageError
 from keyrun.model.ids import canonical_json
 from keyrun.model.results import UNFINISHED
@@ -43,6 +44,11 @@ def remove_check(hub: Hub, caller: Caller, repo_name: str, name: str) -> None:
             "DELETE FROM external_checks WHERE repository = ? AND name = ? RETURNING 1", repo.name, name
         ):
             raise UsageError("unknown_check", f'{repo.name} has no external check "{name}"', "See `keyrun repo list`.")
+        # Nobody is left to answer these.
+        for run in RUNS.select(hub.db, f"repository = ? AND check_name = ? AND {IS_UNFINISHED}", repo.name, name):
+            if run.request.kind == "external":
+                end_run(hub, run, "FAILED", error=run_error(_removed(name)))
+                release_replaced(hub, CHANGES.get(hub.db, run.change))
         note(hub.db, caller, "check.remove", name, repo.name)
 
 
@@ -87,7 +93,7 @@ def take_report(
 def _deliver(hub: Hub, run: RunRow) -> None:
     change, repo = CHANGES.get(hub.db, run.change), REPOS.get(hub.db, run.repository)
     if not (check := EXTERNAL_CHECKS.first(hub.db, "repository = ? AND name = ?", repo.name, run.check_name)):
-        raise MachineError("unknown_check", f'the external check "{run.check_name}" has been removed', "Push again.")
+        raise _removed(run.check_name)
     asked = {"run": run.id, "check": check.name, "repo": repo.name, "url": repo.url, "ref": change.ref}
     asked |= {"commit": str(change.commit_id), "tier": change.tier, "lane": change.lane}
     answer_to = {
@@ -104,12 +110,19 @@ def _deliver(hub: Hub, run: RunRow) -> None:
         "X-Keyrun-Signature-256": f"sha256={signature}",
     }
     try:
-        with httpx.stream("POST", check.url, content=body, headers=headers, timeout=_TIMEOUT_S) as response:
+        with (
+            httpx.Client(verify=upstream_context(), timeout=_TIMEOUT_S) as client,
+            client.stream("POST", check.url, content=body, headers=headers) as response,
+        ):
             problem = None if response.is_success else f"it answered {response.status_code}"
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         problem = type(error).__name__
     if problem:
         raise MachineError("check_unreachable", f'"{check.name}" could not be asked: {problem}', "Check its address.")
+
+
+def _removed(name: str) -> MachineError:
+    return MachineError("unknown_check", f'the external check "{name}" has been removed', "Push again.")
 
 
 def _token(hub: Hub, run_id: str) -> str:

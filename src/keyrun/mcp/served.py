@@ -33,6 +33,7 @@ from keyrun.mcp.common import (
     paged_tasks,
 )
 from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
+from keyrun.model.errors import UsageError
 from keyrun.remote.client import Client
 from keyrun.remote.naming import repository_name
 
@@ -42,6 +43,8 @@ After a push, call ci_status with `pull_request` and `wait_s`. If it failed, cal
 A HELD run waits for a budget or for an admin's approval: see `held`, and do not push again for it. {UNTRUSTED}"""
 _POLL_S = 0.5
 _AT_ONCE = 20
+_FIRST_RUN_S = 60
+"""An agent asks right after its push, which the server may notice only at its next poll."""
 
 
 class ServedTools:
@@ -99,8 +102,18 @@ class ServedTools:
         repo: Repo = None,
     ) -> CallToolResult:
         """Show a run's status, tasks and cost. Of a pull request's checks, it is the most telling one."""
-        value = self._settled(context, lambda: self._get(context, "/status", run, pull_request, repo), wait_s)
-        return await answer(value, lambda found: paged_tasks(found, offset, limit))
+        first_by = anyio.current_time() + min(_FIRST_RUN_S, math.inf if wait_s is None else wait_s)
+
+        async def status() -> Any:
+            while True:
+                try:
+                    return await self._get(context, "/status", run, pull_request, repo)
+                except UsageError as error:
+                    if error.code != "no_runs" or anyio.current_time() >= first_by:
+                        raise
+                await anyio.sleep(_POLL_S)
+
+        return await answer(self._settled(context, status, wait_s), lambda found: paged_tasks(found, offset, limit))
 
     async def ci_explain(
         self, context: Context, task: str, run: RunId = None, pull_request: PullRequest = None, repo: Repo = None

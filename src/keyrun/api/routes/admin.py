@@ -8,7 +8,7 @@ from pydantic import Field
 from keyrun.admission.budgets import Account, AccountKind, Period
 from keyrun.api.routing import About, Body, LongText, OwnUrl, RepoName, Routes, Text, TheCaller, TheHub, Url
 from keyrun.auth.roles import Role
-from keyrun.ci import access, expiry, external, github_setup, repositories, secret_bindings, spending, values, workers
+from keyrun.ci import access, expiry, external, github_setup, repositories, secret_bindings, spending, values
 from keyrun.ci.revoking import revoke_token as revoke
 
 routes = Routes("administration")
@@ -23,6 +23,7 @@ class Rules(Body):
     ignored: Patterns | None = None
     agent_accounts: Patterns | None = None
     agent_branches: Patterns | None = None
+    submodules: Patterns | None = None
     token: Credential | None = None
 
 
@@ -47,7 +48,7 @@ class NewToken(Body):
     role: Role
     name: Text | None = None
     tier: Literal["untrusted", "shared", "protected"] | None = None
-    repositories: Annotated[list[RepoName], Field(max_length=100)] | None = None
+    repositories: Annotated[list[RepoName], Field(min_length=1, max_length=100)] | None = None
     session: Text | None = None
     campaign: Text | None = None
     expires_in_s: float | None = Field(default=None, gt=0, le=100 * 365 * 86_400)
@@ -159,8 +160,9 @@ def set_budget(hub: TheHub, caller: TheCaller, new: NewBudget) -> values.Budgets
 
 
 @routes("GET /workers", "read")
-def list_workers(hub: TheHub) -> values.Fleet:
-    return workers.fleet(hub)
+def list_workers(hub: TheHub, caller: TheCaller) -> values.Fleet:
+    """Those that may take the tasks of a repository that the token sees."""
+    return access.list_workers(hub, caller)
 
 
 @routes("GET /audit-log", "administer")

@@ -31,7 +31,7 @@ def health(hub: TheHub) -> Done:
     return Done(bool(hub.db.value("SELECT 1")))
 
 
-@routes("GET /metrics", "monitor")
+@routes("GET /metrics", "monitor", gives="text/plain")
 def metrics(request: Request, caller: TheCaller) -> Response:
     caller.require_every_repository("read the metrics")
     return Response(generate_latest(request.app.state.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -7,7 +7,7 @@ import anyio
 from fastapi import Query
 from starlette.responses import Response, StreamingResponse
 
-from keyrun.api.routing import About, DigestList, Number, ObjectList, Routes, Text, TheCaller, TheHub
+from keyrun.api.routing import BYTES, About, DigestList, Number, ObjectList, Routes, Text, TheCaller, TheHub
 from keyrun.ci import holdings, logs, provenance, questions, runs
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import find_repo
@@ -22,7 +22,6 @@ from keyrun.remote.messages import Digests, LentResults, Sandboxed
 
 routes = Routes("results")
 
-BYTES = "application/octet-stream"
 _NEVER_A_PAGE = {"X-Content-Type-Options": "nosniff", "X-Accel-Buffering": "no"}
 _FOLLOW_S = 0.25
 
@@ -54,7 +53,7 @@ def failed_log(hub: TheHub, caller: TheCaller, which: About, task: Text) -> Fail
     return questions.failed_log(hub, caller, which, task)
 
 
-@routes("GET /log/raw", "read")
+@routes("GET /log/raw", "read", gives=BYTES)
 def raw_log(
     hub: TheHub, caller: TheCaller, which: About, task: Text, lines: Text = ":", follow: bool = False
 ) -> Response:
@@ -91,7 +90,7 @@ def output_tree(hub: TheHub, caller: TheCaller, which: About, task: Text) -> Out
     return questions.output_tree(hub, caller, which, task)
 
 
-@routes("POST /runs/{run}/blobs", "read")
+@routes("POST /runs/{run}/blobs", "read", gives=BYTES)
 def run_blobs(hub: TheHub, caller: TheCaller, run: Text, wanted: DigestList) -> Response:
     """Each is a line of `DIGEST SIZE`, and then its bytes. Those that the run could not read are left out."""
     return StreamingResponse(
@@ -105,7 +104,7 @@ def look_up(hub: TheHub, caller: TheCaller, keys: DigestList, repo: Text | None 
     return provenance.lend(hub, find_repo(hub, caller, repo), list(map(Key, keys.digests)))
 
 
-@routes("POST /results/blobs", "read")
+@routes("POST /results/blobs", "read", gives=BYTES)
 def result_blobs(hub: TheHub, caller: TheCaller, wanted: DigestList, repo: Text | None = None) -> Response:
     reader = Origin(find_repo(hub, caller, repo).name, "shared")
     return StreamingResponse(holdings.send(hub, holdings.readable(hub, reader, wanted.digests)), media_type=BYTES)
@@ -122,11 +121,11 @@ def sandbox_objects(hub: TheHub, caller: TheCaller, which: About, task: Text) ->
     return Digests(list(questions.sandbox(hub, caller, which, task)[1].objects))
 
 
-@routes("POST /sandbox/pack", "run")
+@routes("POST /sandbox/pack", "run", gives=BYTES)
 def sandbox_pack(hub: TheHub, caller: TheCaller, which: About, task: Text, wanted: ObjectList) -> Response:
     return Response(questions.sandbox(hub, caller, which, task)[1].pack(wanted.digests), media_type=BYTES)
 
 
-@routes("POST /sandbox/blobs", "run")
+@routes("POST /sandbox/blobs", "run", gives=BYTES)
 def sandbox_blobs(hub: TheHub, caller: TheCaller, which: About, task: Text, wanted: DigestList) -> Response:
     return StreamingResponse(questions.sandbox(hub, caller, which, task)[1].blobs(wanted.digests), media_type=BYTES)

@@ -1,12 +1,12 @@
 """Starting, listing and steering runs."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 import anyio
 from fastapi import Depends, Query, Request
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from keyrun.api.routing import About, Body, LongText, Number, ObjectId, Routes, Text, TheCaller, TheHub
+from keyrun.api.routing import BYTES, About, Body, LongText, Number, ObjectId, Routes, Text, TheCaller, TheHub
 from keyrun.auth.roles import Caller
 from keyrun.ci import inquiries, preflights, questions, rows, runs
 from keyrun.ci.hub import Hub
@@ -28,6 +28,12 @@ class Chosen(Body):
     rev: Text | None = None
     base: Text | None = None
     targets: Targets = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _is_one_choice(self) -> Self:
+        if self.pull_request and (self.rev or self.base):
+            raise ValueError("a pull request has its own commit and base, so give no `rev` or `base` with it")
+        return self
 
 
 class Wanted(Chosen):
@@ -118,7 +124,7 @@ async def _uploaded(
 Upload = Annotated[rows.Change, Depends(_uploaded)]
 
 
-@routes("POST /preflights", "run")
+@routes("POST /preflights", "run", takes=BYTES)
 def start_preflight(
     hub: TheHub,
     change: Upload,
@@ -133,7 +139,7 @@ def start_preflight(
     )
 
 
-@routes("POST /preflights/plan", "run")
+@routes("POST /preflights/plan", "run", takes=BYTES)
 def plan_preflight(hub: TheHub, change: Upload, targets: Annotated[Targets, Query(default_factory=list)]) -> Plan:
     return questions.plan_of(hub, change, targets)
 

@@ -12,8 +12,7 @@ from pydantic import Field
 from starlette.responses import Response, StreamingResponse
 
 from keyrun.admission.prices import Size
-from keyrun.api.routes.results import BYTES
-from keyrun.api.routing import Body, DigestList, ObjectList, Routes, Sha256, Text, TheCaller, TheHub, shape
+from keyrun.api.routing import BYTES, Body, DigestList, ObjectList, Routes, Sha256, Text, TheCaller, TheHub, shape
 from keyrun.ci import accepting, claims, holdings, leases, supplies, workers
 from keyrun.ci.values import Done
 from keyrun.model.plain import revive
@@ -26,6 +25,7 @@ _LOOK_S, _ASK_S = 0.25, 2
 """How often a waiting claim looks for another server's change to the queue, and how often it tries regardless."""
 
 Seconds = Annotated[float, Field(ge=0, le=1e9)]
+Moment = Annotated[float, Field(ge=0, le=1e11)]
 
 
 class Instance(Body):
@@ -51,8 +51,21 @@ class Held(Body):
     leases: list[Text] = Field(max_length=5000)
 
 
+class Executed(shape(Execution)):  # type: ignore[misc]
+    """What is stored or shown as a date has bounds, since a worker can sign anything."""
+
+    id: Text
+    exit_code: int | None = Field(ge=-(2**31), lt=2**31)
+    attempts: int = Field(ge=0, lt=2**31)
+    started_at: Moment
+    duration_s: Seconds
+    cpu_s: Seconds
+    peak_memory: int = Field(ge=0, le=2**56)
+    expires_at: Moment | None
+
+
 class Result(Body):
-    execution: shape(Execution)  # type: ignore[valid-type]
+    execution: Executed
     seconds: Seconds
 
 
@@ -109,12 +122,12 @@ def lease_objects(hub: TheHub, caller: TheCaller, lease: Text) -> Digests:
     return Digests(list(supplies.of_lease(hub, caller, lease).objects))
 
 
-@routes("POST /leases/{lease}/pack", "work")
+@routes("POST /leases/{lease}/pack", "work", gives=BYTES)
 def lease_pack(hub: TheHub, caller: TheCaller, lease: Text, wanted: ObjectList) -> Response:
     return Response(supplies.of_lease(hub, caller, lease).pack(wanted.digests), media_type=BYTES)
 
 
-@routes("POST /leases/{lease}/blobs", "work")
+@routes("POST /leases/{lease}/blobs", "work", gives=BYTES)
 def lease_blobs(hub: TheHub, caller: TheCaller, lease: Text, wanted: DigestList) -> Response:
     return StreamingResponse(supplies.of_lease(hub, caller, lease).blobs(wanted.digests), media_type=BYTES)
 
@@ -124,7 +137,7 @@ def start(hub: TheHub, caller: TheCaller, lease: Text) -> Started:
     return leases.start(hub, caller, lease)
 
 
-@routes("POST /leases/{lease}/log", "work")
+@routes("POST /leases/{lease}/log", "work", takes=BYTES)
 async def add_log(
     request: Request, hub: TheHub, caller: TheCaller, lease: Text, offset: Annotated[int, Query(ge=0)]
 ) -> Done:
@@ -137,7 +150,7 @@ def missing_blobs(hub: TheHub, caller: TheCaller, lease: Text, offered: DigestLi
     return Digests(holdings.missing(hub, leases.held(hub, caller, lease)[1].origin, offered.digests))
 
 
-@routes("PUT /leases/{lease}/upload", "work")
+@routes("PUT /leases/{lease}/upload", "work", takes=BYTES)
 async def upload(request: Request, hub: TheHub, caller: TheCaller, lease: Text) -> Done:
     """Each blob is a line of `DIGEST SIZE`, and then its bytes."""
     _, job = await anyio.to_thread.run_sync(leases.held, hub, caller, lease)
