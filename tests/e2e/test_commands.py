@@ -32,8 +32,8 @@ def test_a_pipe_gets_plain_lines_and_a_failure_as_soon_as_it_fails(repo):
     early = b"".join(iter(process.stdout.readline, b"  | went wrong\n"))
     at_gate(repo)()
     assert re.sub(r"[\d.]+m?s\b|r-\w+", "_", (early + finish(process, 1).stdout).decode()).splitlines() == [
-        "start    bad one  new: it has not run in this checkout",
-        "start    slow  new: it has not run in this checkout",
+        "start    bad one  new: it has not run here before",
+        "start    slow  new: it has not run here before",
         "failed   bad one  _, exit status 7",
         "passed   slow  _",
         "failed:  bad one  exit status 7",

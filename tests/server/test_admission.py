@@ -35,9 +35,7 @@ def test_at_its_cap_a_session_is_held_while_hits_flow_and_others_run(site, tmp_p
     assert [spent[kind, "total"] for kind in ("session", "campaign", "project")] == [0.0000125, 0.0000125, 0.00005]
 
 
-def test_a_tokens_budget_holds_its_run_until_the_next_day_unless_a_person_pays_for_the_key(
-    single, tmp_path
-):
+def test_a_tokens_budget_holds_its_run_until_the_next_day_unless_a_person_pays_for_the_key(single, tmp_path):
     project = single.project(tmp_path, TWO, FILES).watch()
     project.verdict()
     agent = project.using(KEYRUN_TOKEN=single.token("agent", name=project.name, session="from-the-token"))

@@ -10,7 +10,7 @@ from keyrun.ci.rows import CHANGES
 from keyrun.ci.wakes import Wakes
 from keyrun.store.locks import FileLock
 from tests.support.repo import wait_until
-from tests.support.site import held
+from tests.support.site import Site, held
 
 PRICE_OF_A_SECOND = 12_500
 """In nano-dollars, at $0.045 an hour."""
@@ -167,3 +167,30 @@ def test_one_repositorys_slow_fetch_holds_no_other_up(single, tmp_path):
             Wakes(db).wake("change", waiting.id)
         wait_until(lambda: any("still being fetched" in line["message"] for line in single.servers[0].lines))
         assert single.project(tmp_path, starlark).watch().verdict()["status"] == "PASSED"
+
+
+def test_a_run_outlives_a_database_that_was_away(tmp_path, postgres, minio):
+    database = postgres.new_database()
+    with Site(tmp_path / "site", database=database, minio=minio, lease="1m") as site:
+        site.may_log_errors = True
+        project = site.project(tmp_path, chain(tmp_path)).watch()
+        gate = project.gate()
+        with postgres.refusing(database):
+            assert site.api("GET", "/runs", status=503)["error"]["code"] == "database_unavailable"
+            assert site.http.get(f"{site.url}/healthz").status_code == 503
+            gate.write_text("go")
+            wait_until(
+                lambda: any(
+                    line.get("status") == 503 and "/leases/" in line["path"]
+                    for each in site.servers
+                    for line in each.lines
+                )
+            )
+            pushed = project.push("work", {".keyrun/ci.star": 'task(name = "own", run = "true")'})
+        for server in site.servers:
+            server.ready()
+        run = project.verdict(project.git("rev-parse", "main"))
+        assert (run["status"], run.ran) == ("PASSED", {"first", "second"})
+        assert project.verdict(pushed).ran == {"own"}
+        with site.records() as db:
+            assert db.column("SELECT ending FROM leases") == ["finished"] * 3

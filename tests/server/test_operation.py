@@ -13,7 +13,7 @@ import sqlalchemy
 from keyrun.ci.backup import TABLES
 from keyrun.db.schema import MIGRATIONS
 from tests.support.prepare import CHECKOUT
-from tests.support.repo import KEYRUN, Repo, clean_env
+from tests.support.repo import KEYRUN, Repo, clean_env, wait_until
 from tests.support.site import Site
 
 BUILD = """
@@ -131,3 +131,19 @@ def test_the_manuals_systemd_units_are_valid(tmp_path):
         (file := tmp_path / f"keyrun-{number}.service").write_text(unit.replace("/opt/keyrun/bin/keyrun", KEYRUN[0]))
         done = subprocess.run(["systemd-analyze", "verify", "--recursive-errors=no", file], capture_output=True)
         assert done.returncode == 0, done.stderr
+
+
+def test_what_only_a_refs_next_run_would_read_goes_once_the_ref_is_gone(site, tmp_path):
+    project = site.project(tmp_path, BUILD, {"in": "1"}).watch()
+    project.verdict()
+    project.verdict(project.push("work", {"in": "2"}))
+
+    def remembered():
+        site.api("POST", "/expire")
+        with site.records() as db:
+            names = db.column("SELECT checkout FROM latest_tasks WHERE checkout LIKE ?", f"{project.name} %")
+        return {name.rpartition("/")[2] for name in names}
+
+    assert remembered() == {"main", "work"}
+    project.git("push", "-q", "origin", ":work")
+    wait_until(lambda: remembered() == {"main"}, pause_s=0.3)

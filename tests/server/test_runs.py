@@ -261,3 +261,19 @@ def test_a_large_run_with_many_failures_ends_and_looks_into_only_ten(single, tmp
 def test_the_own_worker_runs_alone_what_no_worker_of_that_repository_could_take(single, tmp_path):
     HandWorker(single, "protected", "another", cpus=64)
     assert single.project(tmp_path, 'task(name = "t", run = "true", cpus = 32)').watch().verdict().ran == {"t"}
+
+
+def test_only_protected_runs_add_to_a_compilers_cache(single, tmp_path):
+    starlark = """
+        task(name = "t", caches = ["ccache"], inputs = ["n"],
+             run = "mkdir -p $CCACHE_DIR/a/b; cd $CCACHE_DIR/a/b; ls | cut -c1; echo x > $(cat $OLDPWD/n)")
+    """
+    project = single.project(tmp_path, starlark, {"n": "m" * 30}).watch()
+    project.verdict()
+
+    def found_by(branch, letter):
+        run = project.verdict(project.push(branch, {"n": letter * 30}, start="main"))
+        return single.api("GET", "/log", run=run["run"], task="t")["text"].split()
+
+    assert found_by("work", "w") == found_by("other", "o") == found_by("main", "n") == ["m"]
+    assert found_by("later", "l") == ["m", "n"]

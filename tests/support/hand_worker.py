@@ -50,7 +50,8 @@ class HandWorker:
         ]
         key, environment, log, outputs = map(digest_of, sent)
         execution = Execution(
-            f"x-{os.urandom(8).hex()}", key, "passed", None, None, 0, 1, time.time(), 1.0, 0.5, 0, {}, environment, log, outputs, None
+            f"x-{os.urandom(8).hex()}", key, "passed", None, None, 0, 1, time.time(), 1.0, 0.5, 0, {},
+            environment, log, outputs, None
         )._replace(**changes)  # fmt: skip
         envelope = (signer or self.signer).sign(statement(execution, origin or Origin(**assignment["origin"])))
         self.upload(assignment, *sent, envelope)

@@ -81,12 +81,26 @@ class Postgres:
         self._numbers = itertools.count()
 
     def new_database(self):
+        name = f"test{next(self._numbers)}"
+        self._execute(f"create database {name}")
+        return self._url(name)
+
+    @contextmanager
+    def refusing(self, url):
+        """Drops the connections to one database, and takes no new ones meanwhile."""
+        name = url.rpartition("/")[2]
+        self._execute(f"alter database {name} allow_connections false")
+        self._execute(f"select pg_terminate_backend(pid, 10000) from pg_stat_activity where datname = '{name}'")
+        try:
+            yield
+        finally:
+            self._execute(f"alter database {name} allow_connections true")
+
+    def _execute(self, statement):
         import psycopg
 
-        name = f"test{next(self._numbers)}"
         with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"create database {name}")
-        return self._url(name)
+            connection.execute(statement)
 
     def is_ready(self):
         return subprocess.run([self.bin / "pg_isready", "--quiet", "--dbname", self._url("postgres")]).returncode == 0

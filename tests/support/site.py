@@ -83,6 +83,7 @@ class Site:
         self.workers, self.tiers = [], ("protected", "shared", "untrusted") if self.is_scaled else ()
         self._turns = itertools.count()
         self.http = loopback_client()
+        self.may_log_errors = False
 
     def __enter__(self):
         try:
@@ -104,7 +105,7 @@ class Site:
             if each.process:
                 each.stop()
         crashes = [line for each in (*self.servers, *self.workers) for line in each.lines if "error" in line]
-        assert failed or not crashes, crashes[0]["error"]
+        assert failed or self.may_log_errors or not crashes, crashes[0]["error"]
 
     @property
     def url(self):

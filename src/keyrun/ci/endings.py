@@ -16,10 +16,9 @@ _SHOWN = 5
 
 
 def start_run(hub: Hub, change: Change, check: str, targets: list[str], request: Request) -> RunRow:
-    checkout = f"{change.repository} {change.ref}"
     run = RunRow(
-        new_id("r"), change.repository, change.id, check, checkout, change.commit_id, targets, "QUEUED", time.time(),
-        change.lane, change.accounts, request,
+        new_id("r"), change.repository, change.id, check, change.checkout, change.commit_id, targets, "QUEUED",
+        time.time(), change.lane, change.accounts, request,
     )  # fmt: skip
     if change.awaits_approval and request.kind in ("check", "external"):
         run = run._replace(status="HELD", held=_approval_hold(run, change.definitions_changed))

@@ -39,6 +39,9 @@ def expire(hub: Hub) -> Expired:
                AND NOT EXISTS (SELECT 1 FROM executions WHERE id = jobs.execution AND evicted = 0)"""
         )
         db.execute("DELETE FROM pushes WHERE at < ?", (now - 7 * _DAY_S,))
+        # Named as `Change.checkout` is. Only a ref's next run reads these.
+        refs = "SELECT repository || ' ' || ref FROM changes WHERE is_current = 1"
+        db.execute(f"DELETE FROM latest_tasks WHERE checkout NOT IN ({refs})")
         TestHistory(db).forget_old()
     blobs, size = _sweep(hub, _needed(hub, outputs_since, logs_since), now - _GRACE_S)
     return Expired(len(evicted), blobs, size)

@@ -86,6 +86,11 @@ class Change(NamedTuple):
         return Origin(self.repository, self.tier, self.scope)
 
     @property
+    def checkout(self) -> str:
+        """What the engine's history knows a ref by."""
+        return f"{self.repository} {self.ref}"
+
+    @property
     def is_gated(self) -> bool:
         """Whether a change to the definitions would need an approval."""
         return self.kind in ("branch", "pull_request") and (self.lane == "agents" or self.tier == "untrusted")

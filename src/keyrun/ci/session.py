@@ -45,7 +45,7 @@ class ServedSession(Session):
         self._change = change
         self._run = run
         self._host_tools = dict(run.host_tools or {}) if run else {}
-        self.checkout = f"{change.repository} {change.ref}"
+        self.checkout = change.checkout
         self.clone = history_name(change.origin)
         self.lender = None
         self.loader = Loader(store, self.clone, self.observer)

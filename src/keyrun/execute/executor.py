@@ -234,9 +234,10 @@ class Executor:
         )
         if recipe.gpus:
             from keyrun.execute.gpus import take_gpus
+            from keyrun.sandbox.gpus import host_gpus
 
-            gpus = take_gpus(recipe.gpus, self._store.settings.cache, terms.cancel or self._cancel, cleanup)
-            job = replace(job, gpus=gpus)
+            cancel = terms.cancel or self._cancel
+            job = replace(job, gpus=take_gpus(recipe.gpus, host_gpus(), self._store.settings.cache, cancel, cleanup))
         parts, link = [*deps, (inputs, self._sources.contents)], None
         if recipe.level == "declared":
             job, link = self._open_network().connect(job, work.manifest, parts, cleanup)

@@ -2,17 +2,18 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from keyrun.model.errors import Canceled, MachineError
-from keyrun.sandbox.gpus import host_gpus
 from keyrun.store.locks import FileLock
 
 _POLL_S = 0.1
 
 
-def take_gpus(count: int, folder: str, cancel: threading.Event, cleanup: ExitStack) -> list[int]:
-    present = host_gpus()
+def take_gpus(
+    count: int, present: Sequence[int], folder: str, cancel: threading.Event, cleanup: ExitStack
+) -> list[int]:
     if len(present) < count:
         message = f"the task needs gpus = {count}, and this machine has {len(present)}"
         raise MachineError("no_gpu", message, "Run it on a server with such a worker: `keyrun run --remote`.")

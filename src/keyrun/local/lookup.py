@@ -79,7 +79,7 @@ class Lookup:
             reasons += differences(old, new, deps, task.needs.toolchains, self._session.objects)
             return tuple(reasons)
         if not reasons:
-            what = "its last manifest is no longer stored" if latest else "it has not run in this checkout"
+            what = "its last manifest is no longer stored" if latest else "it has not run here before"
             reasons.append(Reason("evicted" if latest else "new", task.name, what))
         reasons += [Reason("upstream", dep, "it has to run first") for dep, known in deps.items() if not known]
         return tuple(reasons)
