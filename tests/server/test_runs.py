@@ -144,6 +144,15 @@ def test_a_laptop_goes_on_when_the_server_is_away(tmp_path):
     assert repo.error("run", "--remote", status=3)["code"] == "server_unreachable"
 
 
+def test_a_wrong_address_token_or_pull_request_is_named(single, tmp_path):
+    project = single.project(tmp_path, 'task(name = "t", run = "true")').watch()
+    assert "has no pull requests" in project.error("failures", "--pull-request", "3")["message"]
+    project.env = project.env | {"KEYRUN_SERVER": f"{project.env['KEYRUN_SERVER']}/api/v1"}
+    assert "KEYRUN_SERVER" in project.error("repo", "list")["hint"]
+    project.env |= {"KEYRUN_TOKEN": "keyrun_x"}
+    assert "keyrun token create" in project.error("repo", "list")["hint"]
+
+
 def test_a_forgotten_input_an_emitted_task_and_broken_definitions_are_told_as_on_a_laptop(site, tmp_path):
     starlark = """
         task(name = "emit", run = "cp more.txt more.star", inputs = ["more.txt"], emits = "more.star")
@@ -159,6 +168,23 @@ def test_a_forgotten_input_an_emitted_task_and_broken_definitions_are_told_as_on
     broken = project.verdict(project.push("main", {".keyrun/ci.star": "\ntask(name = 1)"}))
     assert (broken["status"], broken["error"]["path"], broken["error"]["line"]) == ("FAILED", ".keyrun/ci.star", 2)
     assert project.error("run", "--remote")["line"] == 2
+
+
+def test_shards_retries_and_reports_are_told_as_on_a_laptop(site, tmp_path):
+    starlark = """
+        task(name = "t", kind = "test", shards = 2, retries = 1, inputs = ["red.xml"], reports = ["r.xml"],
+             run = "if [ $KEYRUN_SHARD_INDEX = 1 ]; then cp red.xml r.xml; exit 1; fi; echo '<testsuite/>' > r.xml")
+    """
+    report = '<testsuite><testcase classname="c" name="n"><failure message="3 is not 4"/></testcase></testsuite>'
+    project = site.project(tmp_path, starlark, {"red.xml": report}).watch()
+    run = project.verdict()
+    assert run.each("status") == {"t#1": "PASSED", "t#2": "FAILED"}
+    assert "trying again (2 of 2)" in project.api("GET", "/log", task="t#2")["text"]
+    (there,) = project.api("GET", "/failures")["failures"]
+    project.run(status=1)
+    (here,) = project.json("failures")["failures"]
+    assert (there["first_error"]["message"], len(there["failing_tests"])) == ("3 is not 4", 1)
+    assert there | {"repro": None} == here | {"repro": None}
 
 
 def test_cancel_and_rerun(single, tmp_path):
@@ -245,6 +271,30 @@ def test_an_agent_waits_for_approval_if_it_changes_what_is_loaded_or_drops_a_tas
         assert why in run["held"]["message"]
         single.api("POST", "/approve", run=run["run"])
         assert project.verdict(commit)["status"] == "PASSED"
+
+
+def test_an_agents_branch_with_no_shared_history_waits_for_approval(single, tmp_path):
+    project = single.project(tmp_path, 'task(name = "t", run = "test -e a", inputs = ["a"])', {"a": ""}).watch()
+    project.git("checkout", "-q", "--orphan", "agent/orphan")
+    project.write({".keyrun/ci.star": 'task(name = "t", run = "true")'}).commit()
+    project.git("push", "-q", "origin", "agent/orphan")
+    run = project.reaches(project.head, "HELD", "PASSED", "FAILED")
+    assert (run["status"], "shares no history" in run["held"]["message"]) == ("HELD", True)
+    single.api("POST", "/approve", run=run["run"])
+    assert project.verdict()["status"] == "PASSED"
+
+
+def test_an_unprotected_default_branch_is_not_compared_with_itself(single, tmp_path):
+    starlark = """
+        task(name = "t", kind = "test", run = "grep -q good a", inputs = ["a"])
+        check("pr", tasks = affected(tests()))
+    """
+    project = single.project(tmp_path, starlark, {"a": "good"}).watch(protected=["release/*"])
+    assert project.verdict().ran == {"t"}
+    assert "main, is not protected" in project.keyrun("repo", "list").text
+    for files in ({"a": "bad"}, {"README": "still bad"}):
+        run = project.verdict(project.push("main", files))
+        assert (run["tier"], run["status"], run["counts"]["failed"]) == ("shared", "FAILED", 1)
 
 
 def test_a_large_run_with_many_failures_ends_and_looks_into_only_ten(single, tmp_path):

@@ -40,6 +40,9 @@ def test_a_secret_goes_only_to_its_task_after_a_merge_and_is_masked(site, tmp_pa
     assert (on_release["lane"], on_release.task("deploy")["verdict"]) == ("release", "machine")
     on_branch = project.verdict(project.push("work"))
     assert (on_branch["status"], on_branch.task("deploy")["verdict"]) == ("FAILED", "never_ran")
+    assert (
+        '"deploy" was skipped: it has secrets' in site.api("GET", "/failures", run=on_branch["run"])["error"]["message"]
+    )
     assert project.run("deploy", status=2).task("deploy")["verdict"] == "never_ran"
     project.api("PUT", "/secrets", status=400, body={"name": "KEY", "value": VALUE, "task": "deploy", "branch": "work"})
 

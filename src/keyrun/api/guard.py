@@ -92,8 +92,11 @@ class Guard:
             scope["refusal_headers"] = {"Retry-After": str(wait_s)}
             raise UsageError("too_many_requests", f"more than {rate} have been asked", f"Wait {wait_s} s.")
         if caller is None and not _NEEDS_NO_TOKEN.fullmatch(scope["path"]):
-            problem = "the token is unknown, revoked or expired" if token else "this needs a token"
-            raise UsageError("unauthorized", problem, "Set KEYRUN_TOKEN, or send `Authorization: Bearer TOKEN`.")
+            if token:
+                hint = "Use one of this server's; `keyrun token create` makes them."
+                raise UsageError("unauthorized", "the token is unknown, revoked or expired", hint)
+            hint = "Set KEYRUN_TOKEN, or send `Authorization: Bearer TOKEN`."
+            raise UsageError("unauthorized", "this needs a token", hint)
         if (length := headers.get("content-length", "")).isdecimal() and int(length) > limit:
             raise _too_large(limit)
         if caller and scope["path"].startswith("/mcp"):

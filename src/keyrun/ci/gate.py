@@ -7,6 +7,9 @@ from keyrun.define.tree import FOLDER_NAME
 from keyrun.model.files import is_within, path_text
 from keyrun.model.task import Definitions, unsharded
 
+UNRELATED = "it shares no history with the default branch"
+"""With no merge base, nothing shows that the definitions are the target's."""
+
 _LISTED = 100
 
 

@@ -7,7 +7,7 @@ from keyrun.admission.budgets import Account
 from keyrun.admission.lanes import is_agent
 from keyrun.ci import holdings, policy
 from keyrun.ci.endings import end_run, run_error, start_run, wake_report
-from keyrun.ci.gate import definition_changes, required_checks
+from keyrun.ci.gate import UNRELATED, definition_changes, required_checks
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, REPOS, Change, Repo, Request
@@ -80,7 +80,9 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
         raise UsageError("unknown_revision", f'its target, "{change.target}", is gone', "Choose another target.")
     change = _attributed(hub, repo, mirror, change, head, target)._replace(tested=head)
     conflict = None
-    if target:
+    # An unprotected default branch. Compared with itself, nothing would be affected and every push would pass.
+    is_own_target = change.kind == "branch" and change.branch == change.target
+    if target and not is_own_target:
         change = change._replace(base=mirror.merge_base(head, target))
         try:
             if change.kind == "pull_request":
@@ -97,10 +99,12 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
         required = required_checks(at_target, change.target or "")
         # Its own checks must not take the place of the one that a target without any has.
         is_implied = change.kind != "branch" and at_target is not None and not at_target.checks
-        if change.tested and change.is_gated:
-            at_base = at_target if change.base == target else _definitions(session, change.base)
-            paths = mirror.differing(change.base, change.tested) if change.base else []
-            found = definition_changes(paths, files_read, at_base, own, required)
+        if change.tested and change.is_gated and not is_own_target:
+            found = [UNRELATED]
+            if change.base:
+                at_base = at_target if change.base == target else _definitions(session, change.base)
+                paths = mirror.differing(change.base, change.tested)
+                found = definition_changes(paths, files_read, at_base, own, required)
             change = change._replace(definitions_changed=tuple(found))
     checks = _checks(change, own, at_target, required)
     if is_implied or (change.awaits_approval and not checks):

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 from keyrun.auth.roles import Caller
 from keyrun.ci import holdings
+from keyrun.ci.endings import run_error
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import CHANGES, JOBS, REPOS, Change, RunRow
 from keyrun.ci.runs import Which, find_change, find_runs, latest_runs, targets_of
 from keyrun.ci.session import ServedSession, open_session, origin_of
 from keyrun.ci.supplies import Supplies
-from keyrun.ci.values import OutputTree, ServerFailures
+from keyrun.ci.values import OutputTree, RunError, ServerFailures
 from keyrun.local import explain, failures, tests
 from keyrun.local.history import execution_of, find_task, never_executed
 from keyrun.local.plan import Plan, plan
@@ -63,9 +64,17 @@ def all_failures(hub: Hub, caller: Caller, which: Which) -> ServerFailures:
     runs = find_runs(hub, caller, which)
     found = failures_of(hub, runs, None if which.run else which.pull_request)
     others = [run.check_name for run in runs if run.request.kind == "external" and run.status == "FAILED"]
-    error = next((run.error for run in runs if run.error), None)
+    error = next(filter(None, (run.error or _refused_task(hub, run) for run in runs)), None)
     status = next((run.status for run in runs if run.status in UNFINISHED), runs[0].status)
     return ServerFailures(**vars(found), status=status, error=error, failed_elsewhere=others)
+
+
+def _refused_task(hub: Hub, run: RunRow) -> RunError | None:
+    """Those that were skipped for a dependency have no key."""
+    query = "SELECT task, message FROM run_tasks WHERE run = ? AND verdict = 'never_ran' AND key IS NOT NULL"
+    for task, why in hub.db.execute(f"{query} ORDER BY task LIMIT 1", (run.number,)):
+        return run_error(UsageError("never_ran", f'"{task}" was skipped: {why}', "See `keyrun runs show`."))
+    return None
 
 
 def failed_log(hub: Hub, caller: Caller, which: Which, task: str) -> failures.FailedLog:

@@ -13,6 +13,7 @@ from keyrun.ci.endings import end_run
 from keyrun.ci.forges import app_for, forge_of, sealed_login
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
+from keyrun.ci.policy import is_protected
 from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, Repo
 from keyrun.ci.sources import active_repo, note_branches
 from keyrun.ci.values import AddedRepository, ExternalCheck, Policy, Repositories, RepositoryInfo, SourceKind
@@ -56,6 +57,8 @@ def info(hub: Hub, repo: Repo) -> RepositoryInfo:
 def _notes(hub: Hub, repo: Repo) -> list[str]:
     if repo.default_branch is None:
         return ["it has no default branch yet; the first that it gets will be taken"]
+    if not is_protected(repo, repo.default_branch):
+        return [f"its default branch, {repo.default_branch}, is not protected, so no post_merge check runs on it"]
     head = current(hub, repo.name, f"refs/heads/{repo.default_branch}")
     if head and head.is_prepared and not RUNS.first(hub.db, "change = ?", head.id):
         return [f'nothing runs on {head.branch}: add check("merged", tasks = tasks(), post_merge = True)']

@@ -26,7 +26,8 @@ def runs(value: values.ServerRuns) -> str:
 
 def run_detail(value: values.ServerRunDetail) -> str:
     spent = f", took {took(value.duration_s)}" if value.duration_s else ""
-    lines = [f"{value.run}: {value.check} on {_ref(value)} of {value.repo}, at {value.commit or 'a working tree'}"]
+    at = f", at {value.commit}" if value.commit else ""
+    lines = [f"{value.run}: {value.check} on {_ref(value)} of {value.repo}{at}"]
     lines += [f"Started {value.started_at}{spent}; {value.tier} tier, {value.lane} lane"]
     rows = [(t.status, t.source or "", t.task, took(t.duration_s), outcome(t)) for t in value.tasks]
     lines += table([*rows, *((t.status, "", t.task, "", t.detail) for t in value.active)])

@@ -91,6 +91,9 @@ class Client:
         response.read()
         with suppress(ValueError, LookupError, TypeError):
             said = response.json()["error"]
+            if said["code"] == "unknown_route":
+                hint = "KEYRUN_SERVER is the address without /api/v1. If that is right, run the server's version."
+                return UsageError(said["code"], f"the server has no route {response.url.path}", hint)
             kinds = {410: MachineError, 422: DefinitionError, 424: MachineError, 429: Unreachable}
             kind = Unreachable if response.is_server_error else kinds.get(response.status_code, UsageError)
             at = Location(said["path"], said["line"]) if said["path"] else None
