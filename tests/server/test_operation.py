@@ -1,5 +1,6 @@
 """Looking after a server: settings, audits, expiry, backups and the schema."""
 
+import os
 import re
 import shutil
 import signal
@@ -39,6 +40,21 @@ def test_the_daily_sample_of_hits_counts_and_revokes_a_wrong_one(site, tmp_path)
     assert project.json("audit", "--remote", "--sample", "0")["checked"] == 2
 
 
+def test_audits_that_wait_hold_up_no_culprit_search(tmp_path):
+    with Site(tmp_path / "site") as site:
+        (tmp_path / "other").mkdir()
+        broke = site.project(tmp_path / "other", BUILD, {"in": "1"}).watch()
+        broke.verdict()
+        broke.keyrun("budget", "set", "project", broke.name, "0")
+        audits = [broke.api("POST", "/audit") for _ in range(10)]
+        project = site.project(tmp_path, 'task(name = "t", run = "grep good a", inputs = ["a"])', {"a": "good"}).watch()
+        good, bad = project.head, project.push("main", {"a": "bad"})
+        project.verdict(bad)
+        project.api("POST", "/culprit", body={"task": "t", "good": good, "bad": bad})
+        assert project.reaches(None, "PASSED", "FAILED", check="culprit")["answer"]["culprit"] == bad
+        assert not {broke.shown(run)["status"] for run in audits} & {"PASSED", "FAILED"}
+
+
 def test_logs_and_outputs_expire_and_verdicts_and_provenance_do_not(site, tmp_path):
     project = site.project(tmp_path, BUILD.replace("built", str(tmp_path)), {"in": f"old {tmp_path}"}).watch()
     old = project.verdict()
@@ -73,6 +89,8 @@ def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_p
         assert old.servers[0].stop(signal.SIGTERM) == 0
     new = Site(tmp_path / "new", database=postgres.new_database(), minio=minio)
     assert new.on_server("restore", backup, status=2)["error"]["code"] == "bad_master_key"
+    os.unlink(new.settings["master_key_file"])
+    assert "--master-key" in new.on_server("restore", backup, status=2)["error"]["message"]
     shutil.copy(made["master_key_file"], new.settings["master_key_file"])
     (tmp_path / "cut.tar").write_bytes(backup.read_bytes()[: backup.stat().st_size // 2])
     assert new.on_server("restore", tmp_path / "cut.tar", status=2)["error"]["code"] == "bad_backup"
@@ -85,6 +103,13 @@ def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_p
         assert project.api("GET", "/log", task="steady")["text"] == "built\n"
         assert project.api("GET", "/secrets")["secrets"][0]["name"] == "KEY"
         assert project.verdict(project.push("main"))["counts"]["hit"] == 2
+
+
+def test_a_backup_from_the_wrong_home_is_refused_and_replaces_nothing(tmp_path):
+    backup = tmp_path / "backup.tar"
+    backup.write_text("yesterday's")
+    assert Site(tmp_path / "unused").on_server("backup", backup, status=2)["error"]["code"] == "no_records"
+    assert backup.read_text() == "yesterday's"
 
 
 def test_there_is_one_schema_and_a_backup_leaves_out_no_table(site):

@@ -39,6 +39,9 @@ _ABOUT, _END = "keyrun-backup.json", "end"
 def back_up(hub: Hub, path: str) -> Backup:
     """The server may go on running."""
     db, rows, blobs = hub.db, 0, 0
+    if not any(db.value(f"SELECT 1 FROM {table} LIMIT 1") for table in ("repositories", "runs", "tokens")):
+        hint = "Run it on the server's machine, with the server's KEYRUN_HOME."
+        raise UsageError("no_records", f"the server in {hub.home.folder} has no records", hint)
     folder = os.path.dirname(path)
     try:
         partial_file = tempfile.NamedTemporaryFile(dir=folder, prefix=".keyrun-", delete=False)  # noqa: SIM115
@@ -82,6 +85,8 @@ def restore(home: Home, path: str, key_file: str | None) -> Backup:
             members = {member.name: member for member in archive}
             archive.getmember(_END)
             about = json.load(_opened(archive, _ABOUT))
+            if about["key_check"] and not key_file and not os.path.exists(home.key_path):
+                raise wrong_key("this backup needs its server's master key; name that file with --master-key")
             key = read_master_key(key_file or home.key_path) if about["key_check"] else None
             if key and Vault(key).derive("check") != about["key_check"]:
                 raise wrong_key(f"{key_file or home.key_path} is not the key of this backup")

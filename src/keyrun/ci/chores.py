@@ -50,7 +50,9 @@ CHORES: dict[Kind, Chore] = {
     "run": Chore("plans", advance),
     "report": Chore("reports", report),
     "request": Chore("reports", external.request),
-    "inquiry": Chore("slow", inquiries.answer),
+    # Each waits for workers, maybe for hours, so each has a queue to itself.
+    "culprit": Chore("culprits", inquiries.answer),
+    "audit": Chore("audits", inquiries.answer),
     "daily_audit": Chore("slow", inquiries.daily_audit),
     "expire": Chore("slow", _expire),
 }

@@ -76,7 +76,7 @@ def answer(hub: Hub, run_id: str) -> float | None:
     )
     if run.status not in UNFINISHED:
         return None
-    with ended_by_errors(hub, run, "inquiry"), open_session(hub, repo, change, run) as session:
+    with ended_by_errors(hub, run, run.request.kind), open_session(hub, repo, change, run) as session:
         try:
             found: Any = (
                 _culprit(hub, repo, change, session, **asked)

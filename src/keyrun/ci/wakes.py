@@ -11,7 +11,18 @@ from keyrun.admission.lanes import LANES, Lane
 from keyrun.db.server import Database
 
 Kind = Literal[
-    "poll", "branches", "pull", "change", "run", "inquiry", "report", "request", "tick", "daily_audit", "expire"
+    "poll",
+    "branches",
+    "pull",
+    "change",
+    "run",
+    "culprit",
+    "audit",
+    "report",
+    "request",
+    "tick",
+    "daily_audit",
+    "expire",
 ]
 
 
