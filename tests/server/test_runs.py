@@ -146,7 +146,7 @@ def test_a_laptop_goes_on_when_the_server_is_away(tmp_path):
 
 def test_a_wrong_address_token_or_pull_request_is_named(single, tmp_path):
     project = single.project(tmp_path, 'task(name = "t", run = "true")').watch()
-    assert "has no pull requests" in project.error("failures", "--pull-request", "3")["message"]
+    assert project.error("failures", "--pull-request", "3")["code"] == "unknown_pull_request"
     project.env = project.env | {"KEYRUN_SERVER": f"{project.env['KEYRUN_SERVER']}/api/v1"}
     assert "KEYRUN_SERVER" in project.error("repo", "list")["hint"]
     project.env |= {"KEYRUN_TOKEN": "keyrun_x"}
@@ -228,15 +228,19 @@ def test_submodules_come_from_listed_addresses_and_large_files_from_lfs(single, 
     ):
         project.git(*step)
     project.write({"big.bin": "a large file\n"}).commit()
-    assert "repo set --submodule" in project.watch().verdict().task("t")["message"]
+    run = project.watch().verdict()
+    assert "repo set --submodule" in run.task("t")["message"]
+    with single.records() as db:  # a worker fetches its inputs before it says that it has started
+        assert set(db.column("SELECT has_started FROM leases WHERE run = ?", run["run"])) == {0}
     project.keyrun("repo", "set", project.name, "--submodule", library.path)
     assert project.verdict(project.push("main"))["status"] == "PASSED"
     assert project.api("GET", "/log", task="t")["text"] == "from the library\na large file\n"
 
     project.write({"big.bin": "never pushed\n"}).commit()
     project.git("push", "-q", "--no-verify", "origin", "main")
-    task = project.verdict().task("t")
-    assert (task["verdict"], "git lfs push" in task["message"]) == ("machine", True)
+    run = project.verdict()
+    assert (run.task("t")["verdict"], "git lfs push" in run.task("t")["message"]) == ("machine", True)
+    assert run["usd"] == 0, "the meter starts with the command"
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def find_change(hub: Hub, caller: Caller, which: Which) -> Change:
     repo = find_repo(hub, caller, which.repo)
     if which.pull_request and repo.forge == "git":
         hint = f"Name a run: `keyrun runs list --repo {repo.name}` shows them."
-        raise UsageError("no_runs", f"{repo.name} is a plain git remote, which has no pull requests", hint)
+        raise UsageError("unknown_pull_request", f"{repo.name} is a plain git remote: it has no pull requests", hint)
     ref = pull_ref(which.pull_request) if which.pull_request else f"refs/heads/{repo.default_branch}"
     if (change := latest(hub, repo.name, ref)) and change.is_prepared:
         return change
