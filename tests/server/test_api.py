@@ -38,7 +38,6 @@ ADMINS = {"admin", "owner"}
 WORKERS = {"worker"}
 BY_ITS_OWN_PROOF = set()
 WHO_MAY = {
-    "GET /": ANYONE,
     "GET /healthz": ANYONE,
     "GET /metrics": {"health", "admin", "owner"},
     "POST /mcp": READERS,
@@ -62,6 +61,18 @@ WHO_MAY = {
     "GET /api/v1/repos": READERS,
     "GET /api/v1/budgets": READERS,
     "GET /api/v1/workers": READERS,
+    "GET /api/v1/runs/{run}/overview": READERS,
+    "GET /api/v1/runs/{run}/tasks": READERS,
+    "GET /api/v1/runs/{run}/task": READERS,
+    "GET /api/v1/runs/{run}/task/log": READERS,
+    "GET /api/v1/runs/{run}/task/search": READERS,
+    "GET /api/v1/runs/{run}/task/tests": READERS,
+    "GET /api/v1/runs/{run}/task/outputs": READERS,
+    "GET /api/v1/runs/{run}/task/download": READERS,
+    "GET /api/v1/runs/{run}/task/key-change": READERS,
+    "GET /api/v1/runs/{run}/task/history": READERS,
+    "GET /api/v1/hit-rate": READERS,
+    "GET /api/v1/queue": READERS,
     "POST /api/v1/runs": RUNNERS,
     "POST /api/v1/preflights": RUNNERS,
     "POST /api/v1/preflights/history": RUNNERS,
@@ -87,6 +98,10 @@ WHO_MAY = {
     "PUT /api/v1/secrets": ADMINS,
     "DELETE /api/v1/secrets": ADMINS,
     "PUT /api/v1/budgets": ADMINS,
+    "GET /api/v1/budgets/preview": ADMINS,
+    "GET /api/v1/sign-ins": ADMINS,
+    "DELETE /api/v1/sign-ins/{sign_in}": ADMINS,
+    "GET /api/v1/settings": ADMINS,
     "GET /api/v1/audit-log": ADMINS,
     "POST /api/v1/expire": ADMINS,
     "POST /api/v1/github/app": {"owner"},
@@ -110,6 +125,7 @@ WHO_MAY = {
     "GET /api/v1/github/app/new": BY_ITS_OWN_PROOF,
     "GET /api/v1/github/app/callback": BY_ITS_OWN_PROOF,
 }
+TASK_VIEWS = ("log", "search", "tests", "outputs", "download", "key-change", "history")
 CONFORMANCE = [
     checks.status_code_conformance,
     checks.content_type_conformance,
@@ -158,7 +174,7 @@ def tokens(single):
 
 
 def test_the_table_has_every_route_and_the_document_names_the_same_roles(single):
-    routes = iter_route_contexts(make_app(SimpleNamespace(), single.url).routes)
+    routes = iter_route_contexts(make_app(SimpleNamespace(), single.url, None).routes)
     found = {f"{verb} {r.path_format}" for r in routes for verb in (r.methods or {"POST"}) if verb != "HEAD"}
     assert found == set(WHO_MAY)
     documented = operations_of(document_of(single))
@@ -237,6 +253,9 @@ def tour(site, hub, folder, neighbour):
         send("POST", "/sandbox/pack", body=objects, task="test", **about)
         send("POST", "/sandbox/blobs", body={"digests": [execution["environment"]]}, task="test", **about)
         send("POST", "/cancel", **about)
+    for view in ("overview", "tasks", "task", *(f"task/{each}" for each in TASK_VIEWS)):
+        send("GET", f"/runs/{run}/{view}", task="test", text="log")
+    project.api("GET", "/hit-rate")
     assert project.api("POST", "/results/lookup", body={"digests": [execution["key"]]})["results"]
     for path in (f"/runs/{run}/blobs", "/results/blobs"):
         assert send("POST", path, body={"digests": [execution["log"]]}, repo=name).content.endswith(b"\nlog")
@@ -280,10 +299,15 @@ def tour(site, hub, folder, neighbour):
     project.api("GET", "/secrets")
     project.api("DELETE", "/secrets", name="KEY")
     site.api("PUT", "/budgets", body={"kind": "project", "name": name, "period": "total", "usd": 9})
-    for path in ("/repos", "/runs", "/budgets", "/workers", "/token", "/tokens", "/audit-log"):
+    site.api("GET", "/budgets/preview", kind="project", name=name, period="total", usd=10)
+    for path in ("/repos", "/runs", "/budgets", "/workers", "/token", "/tokens", "/audit-log", "/queue"):
         site.api("GET", path)
     for each in (worker.id, worker.token_id):
         site.api("DELETE", f"/tokens/{each}")
+    site.on_server("invite", name, "--role", "viewer")
+    (invited,) = (each for each in site.api("GET", "/sign-ins")["sign_ins"] if each["name"] == name)
+    site.api("DELETE", f"/sign-ins/{invited['id']}")
+    site.api("GET", "/settings")
     site.api("POST", "/expire")
     project.api("DELETE", "/repos")
     return name, run, worker.id, worker.token_id, head
@@ -307,7 +331,7 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
     spied.request = request
     with github(tmp_path / "github") as hub:
         private = tour(spied, hub, tmp_path, neighbour)
-    answers += [bare.http.get(bare.url + path, headers=bearer(bare.owner)) for path in ("/", "/healthz", "/metrics")]
+    answers += [bare.http.get(bare.url + path, headers=bearer(bare.owner)) for path in ("/healthz", "/metrics")]
     documented = operations_of(document_of(bare))
     for response in answers:
         conforms(schema, response)
@@ -320,7 +344,8 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
     assert set(documented) - reached == {f"POST /api/v1/{path}" for path in untoured}
 
     its_own = {
-        f"GET /api/v1/{path}" for path in ["repos", "runs", "budgets", "workers", "token", "tokens", "audit-log"]
+        f"GET /api/v1/{path}"
+        for path in ["repos", "runs", "budgets", "workers", "token", "tokens", "audit-log", "queue"]
     }
     for response in granted:
         asked = response.request

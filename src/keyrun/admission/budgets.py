@@ -48,7 +48,7 @@ class Ledger:
 
     def __init__(self, budgets: Iterable[Budget], spent: Callable[[Account, Period], int]) -> None:
         self._caps = {(budget.account, budget.period): budget.cap for budget in budgets}
-        self._spent = cache(spent)
+        self.spent = cache(spent)
 
     def cap(self, account: Account, period: Period) -> int | None:
         own = self._caps.get((account, period))
@@ -61,7 +61,7 @@ class Ledger:
         for account in sorted(accounts, key=lambda account: -ACCOUNT_KINDS.index(account.kind)):
             for period in reversed(PERIODS):  # the total first: waiting for tomorrow will not lift it
                 cap = self.cap(account, period)
-                if cap is not None and (spent := self._spent(account, period)) + estimate > cap:
+                if cap is not None and (spent := self.spent(account, period)) + estimate > cap:
                     return Shortfall(account, period, cap, spent)
         return None
 

@@ -15,6 +15,10 @@ class Rates(NamedTuple):
     vcpu_hour_usd: float = 0.045
     gpu_hour_usd: float = 0.0
 
+    def of_processor_time(self, seconds: float) -> float:
+        """In dollars, for work that no server has metered."""
+        return round(seconds * self.vcpu_hour_usd / _HOUR_S, 9)
+
 
 class Size(NamedTuple):
     """What a task needs, or what a worker has."""

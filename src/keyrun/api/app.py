@@ -11,14 +11,14 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.exceptions import HTTPException
 
 from keyrun.api.errors import error_response
-from keyrun.api.guard import Guard
-from keyrun.api.routes import admin, health, outside, results, runs, workers
+from keyrun.api.guard import Guard, Pages
+from keyrun.api.routes import admin, health, outside, results, runs, views, workers
 from keyrun.ci.hub import Hub
 from keyrun.ci.metrics import Records
 from keyrun.mcp.served import served_app
 
 
-def make_app(hub: Hub, own_url: str) -> FastAPI:
+def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     """`own_url` is where this very process listens."""
     mcp = served_app(own_url)
 
@@ -41,10 +41,10 @@ def make_app(hub: Hub, own_url: str) -> FastAPI:
     app.state.hub, app.state.registry = hub, CollectorRegistry()
     app.state.registry.register(Records(hub))
     ProcessCollector(registry=app.state.registry)
-    for module in (runs, results, admin, workers, outside, health):
+    for module in (runs, results, views, admin, workers, outside, health):
         app.include_router(module.routes.router)
     app.router.routes += mcp.routes
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, lambda _, error: error_response(error))
-    app.add_middleware(Guard, hub=hub, registry=app.state.registry)
+    app.add_middleware(Guard, hub=hub, registry=app.state.registry, pages=pages)
     return app

@@ -36,19 +36,23 @@ def json_response(value: object, status: int = 200, headers: dict[str, str] | No
     return Response(json.dumps(plain(value), check_circular=False), status, headers, "application/json")
 
 
-def error_response(error: Exception, headers: dict[str, str] | None = None) -> Response:
+def error_response(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         known = UsageError(
             "unknown_route" if error.status_code == 404 else "usage", error.detail, "See /api/v1/openapi.json."
         )
         return json_response(plain_error(known), error.status_code, dict(error.headers or {}))
-    ours = _as_ours(error)
-    fallback = 422 if isinstance(ours, DefinitionError) else 424 if isinstance(ours, MachineError) else 400
-    status = _STATUSES.get(ours.code, 404 if ours.code.startswith("unknown_") and fallback == 400 else fallback)
-    return json_response(plain_error(ours), status, {"WWW-Authenticate": "Bearer"} if status == 401 else headers)
+    ours = as_ours(error)
+    status = status_of(ours)
+    return json_response(plain_error(ours), status, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
 
 
-def _as_ours(error: Exception) -> KeyrunError:
+def status_of(error: KeyrunError) -> int:
+    fallback = 422 if isinstance(error, DefinitionError) else 424 if isinstance(error, MachineError) else 400
+    return _STATUSES.get(error.code, 404 if error.code.startswith("unknown_") and fallback == 400 else fallback)
+
+
+def as_ours(error: Exception) -> KeyrunError:
     if isinstance(error, KeyrunError):
         return error
     if isinstance(error, RequestValidationError):

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import time
+from typing import Protocol
 
 import anyio
 from limits import parse
@@ -11,6 +12,7 @@ from limits.storage import MemoryStorage
 from limits.strategies import SlidingWindowCounterRateLimiter
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keyrun.api.errors import error_response
@@ -22,16 +24,29 @@ from keyrun.model.units import MIB, format_size
 
 MAX_BODY, MAX_WEBHOOK, MAX_PREFLIGHT = MIB, 5 * MIB, 256 * MIB
 
-_NEEDS_NO_TOKEN = re.compile(r"/|/healthz|/api/v1/(openapi\.json|hooks/.*|github/app/(new|callback)|runs/[^/]+/report)")
+_NO_PAGE = re.compile(r"/(api|mcp|metrics|healthz)(/.*)?", re.DOTALL)
+_NEEDS_NO_TOKEN = re.compile(r"/healthz|/api/v1/(openapi\.json|hooks/.*|github/app/(new|callback)|runs/[^/]+/report)")
 _COUNTED_APART = {"health": "/healthz", "hooks": "/api/v1/hooks/.*", "reports": "/api/v1/runs/[^/]+/report"}
 """A balancer, a forge or another CI system may share its address with a client whose token has expired."""
 
 _log = logging.getLogger(__name__)
 
 
+class Pages(Protocol):
+    """The console. It answers at every path that is not the API's, and decides for itself who must sign in."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+    def person(self, scope: Scope) -> Caller | None:
+        """By the cookie. The API never looks at that, so no other site can have a browser call it."""
+
+    def refusal(self, scope: Scope, error: Exception) -> Response: ...
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, hub: Hub, registry: CollectorRegistry) -> None:
+    def __init__(self, app: ASGIApp, hub: Hub, registry: CollectorRegistry, pages: Pages) -> None:
         self._app = app
+        self._pages = pages
         self._hub = hub
         self._limiter = SlidingWindowCounterRateLimiter(MemoryStorage())
         limits = hub.config.requests
@@ -46,6 +61,7 @@ class Guard:
             return await self._app(scope, receive, send)
         status, started, refusal = 0, time.monotonic(), list[KeyrunError]()
         limit = left = self._max_size(scope["path"])
+        is_page = not _NO_PAGE.fullmatch(scope["path"])
 
         async def bounded() -> Message:
             nonlocal left
@@ -62,26 +78,30 @@ class Guard:
                 await send(message)
 
         try:
-            await self._admit(scope, limit)
-            await self._app(scope, bounded, watched)
+            await self._admit(scope, limit, is_page)
+            await (self._pages if is_page else self._app)(scope, bounded, watched)
             if refusal:
                 raise refusal[0]
         except Exception as error:
             if status:
                 raise
-            response = error_response(refusal[0] if refusal else error, scope.get("refusal_headers"))
+            cause = refusal[0] if refusal else error
+            response = self._pages.refusal(scope, cause) if is_page else error_response(cause)
+            response.headers.update(scope.get("refusal_headers", {}))
             status = response.status_code
             await response(scope, receive, send)
         finally:
             self._count(scope, status, time.monotonic() - started)
         return None
 
-    async def _admit(self, scope: Scope, limit: int) -> None:
+    async def _admit(self, scope: Scope, limit: int, is_page: bool) -> None:
         headers = Headers(scope=scope)
         scheme, _, token = headers.get("authorization", "").partition(" ")
         caller = None
         if scheme.lower() == "bearer":
             caller = await anyio.to_thread.run_sync(authenticate, self._hub.db, token.strip())
+        elif is_page and "cookie" in headers:
+            caller = await anyio.to_thread.run_sync(self._pages.person, scope)
         scope["caller"] = caller
         purpose = next((name for name, paths in _COUNTED_APART.items() if re.fullmatch(paths, scope["path"])), "")
         rate, who = self._per_address, f"{(scope.get('client') or [''])[0]} {purpose}"
@@ -91,7 +111,7 @@ class Guard:
             wait_s = max(1, math.ceil(self._limiter.get_window_stats(rate, who).reset_time - time.time()))
             scope["refusal_headers"] = {"Retry-After": str(wait_s)}
             raise UsageError("too_many_requests", f"more than {rate} have been asked", f"Wait {wait_s} s.")
-        if caller is None and not _NEEDS_NO_TOKEN.fullmatch(scope["path"]):
+        if caller is None and not is_page and not _NEEDS_NO_TOKEN.fullmatch(scope["path"]):
             if token:
                 hint = "Use one of this server's; `keyrun token create` makes them."
                 raise UsageError("unauthorized", "the token is unknown, revoked or expired", hint)

@@ -1,4 +1,4 @@
-"""`keyrun serve`: the API, the background work and a worker, until a signal comes."""
+"""`keyrun serve`: the API, the console, the background work and a worker, until a signal comes."""
 
 import gc
 import logging
@@ -14,12 +14,15 @@ from contextlib import ExitStack
 import uvicorn
 
 from keyrun.api.app import make_app
+from keyrun.api.guard import Pages
+from keyrun.api.listening import bind, url_of
 from keyrun.api.own_worker import OwnWorker
 from keyrun.ci import chores
 from keyrun.ci.durable import Durable
 from keyrun.ci.expiry import tidy_this_machine
 from keyrun.ci.home import Home
 from keyrun.ci.hub import Hub
+from keyrun.ci.invitations import first_link
 from keyrun.model.errors import MachineError, UsageError
 from keyrun.source.repository import git_environment, run_git
 from keyrun.store.locks import FileLock
@@ -32,7 +35,7 @@ _STEP_S, _ABORT_S, _TIDY_S = 0.1, 5, 24 * 3600
 _log = logging.getLogger(__name__)
 
 
-def serve(listen: str | None, config_path: str | None) -> None:
+def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], Pages]) -> None:
     home = Home(config_path)
     _check_git()
     if not (only_one := FileLock.try_take(home.path("serve.lock"))):
@@ -40,10 +43,12 @@ def serve(listen: str | None, config_path: str | None) -> None:
     log_as_json()
     gc.set_threshold(50_000)
     sys.setswitchinterval(0.001)  # each query of a request waits this long for a thread that is planning
-    with only_one, _bind(listen or home.config.listen) as listener, Hub(home) as hub, ExitStack() as cleanup:
+    with only_one, bind(listen or home.config.listen) as listener, Hub(home) as hub, ExitStack() as cleanup:
         _ = hub.vault, hub.blobs  # a wrong key or bucket stops the start
+        pages = console(hub)
         home.remember_config()
-        url, server = _url_of(listener), home.server_id()
+        url, server = url_of(listener), home.server_id()
+        home.remember_url(url)
         durable, worker = Durable(hub, chores.CHORES, server), OwnWorker(hub, server, url)
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -53,12 +58,14 @@ def serve(listen: str | None, config_path: str | None) -> None:
         chores.start(hub)
         worker.keep_running()
         cleanup.callback(worker.close)
-        http = _listen(hub, listener, url, cleanup)
+        http = _listen(hub, pages, listener, url, cleanup)
         cleanup.callback(hub.stopping.set)
         _repeat(hub, "pulse", hub.config.lease / 10, durable.pulse)
         _repeat(hub, "tidying", _TIDY_S, lambda: tidy_this_machine(hub))
         gc.freeze()
         _log.info(f"listening on {url}", extra={"url": url, "server": server})
+        if link := first_link(hub, url):
+            _log.info(f"open {link.url} to sign in as the owner; it works once, for a day", extra={"link": link.url})
         if not hub.db.value("SELECT 1 FROM tokens WHERE role != 'worker'"):
             _log.info("there is no token yet: on this machine, run `keyrun token create --role owner`")
         while not signals and http.is_alive():
@@ -72,10 +79,10 @@ def serve(listen: str | None, config_path: str | None) -> None:
                 time.sleep(_STEP_S)
 
 
-def _listen(hub: Hub, listener: socket.socket, url: str, cleanup: ExitStack) -> threading.Thread:
+def _listen(hub: Hub, pages: Pages, listener: socket.socket, url: str, cleanup: ExitStack) -> threading.Thread:
     config = uvicorn.Config(
-        make_app(hub, url), log_config=None, access_log=False, server_header=False, ws="none", timeout_keep_alive=75,
-        forwarded_allow_ips=hub.config.trusted_proxies, timeout_graceful_shutdown=2,
+        make_app(hub, url, pages), log_config=None, access_log=False, server_header=False, ws="none",
+        timeout_keep_alive=75, forwarded_allow_ips=hub.config.trusted_proxies, timeout_graceful_shutdown=2,
     )  # fmt: skip
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
@@ -101,27 +108,6 @@ def _logging_errors(name: str, work: Callable[[], None]) -> None:
         work()
     except Exception:
         _log.exception(f"{name} failed")
-
-
-def _bind(address: str) -> socket.socket:
-    match = re.fullmatch(r"\[?(.*?)\]?:([0-9]{1,5})", address)
-    if not match or int(match[2]) > 65535:
-        raise UsageError("usage", f'"{address}" is no address to listen on', "Write HOST:PORT, such as 127.0.0.1:8470.")
-    try:
-        family = socket.AF_INET6 if ":" in match[1] else socket.AF_INET
-        listener = socket.create_server((match[1], int(match[2])), family=family, backlog=2048)
-    except (OSError, UnicodeError, TypeError) as error:
-        raise MachineError(
-            "cannot_listen", f"cannot listen on {address}: {error}", "Choose another with --listen."
-        ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def _url_of(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _check_git() -> None:

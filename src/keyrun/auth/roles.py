@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 from keyrun.model.errors import UsageError
 
 Role = Literal["viewer", "member", "admin", "owner", "agent", "worker", "health"]
+PersonRole = Literal["viewer", "member", "admin", "owner"]
+PERSON_ROLES: tuple[PersonRole, ...] = ("viewer", "member", "admin", "owner")
 WorkerTier = Literal["untrusted", "shared", "protected", "mixed"]
 """Only the server's own worker is mixed: it runs both shared and protected work."""
 Right = Literal["read", "run", "administer", "own", "work", "monitor"]
@@ -48,14 +50,30 @@ class Caller(NamedTuple):
     def sees(self, repository: str) -> bool:
         return self.repositories is None or repository in self.repositories
 
+    def may(self, right: Right) -> bool:
+        return right in RIGHTS[self.role]
+
     def require(self, right: Right, what: str = "do this") -> None:
-        if right not in RIGHTS[self.role]:
+        if not self.may(right):
             raise Forbidden(f"a token with the role {self.role} may not {what}")
+
+    def require_person(self, what: str) -> None:
+        if not isinstance(self, Person):
+            raise Forbidden(f"only a person who has signed in may {what}, and no token", "Sign in to the console.")
 
     def require_every_repository(self, what: str) -> None:
         if self.repositories is not None:
             raise Forbidden(f"a token that is limited to some repositories may not {what}")
 
 
-OPERATOR = Caller("", "", "the server's machine", "owner")
+class Person(Caller):
+    """Somebody who has signed in. No token stands for one, whatever its role."""
+
+    def require(self, right: Right, what: str = "do this") -> None:
+        if not self.may(right):
+            needed = next((role for role in PERSON_ROLES if right in RIGHTS[role]), "worker")
+            raise Forbidden(f"your role is {self.role}, so you may not {what}", f"That takes the role {needed}.")
+
+
+OPERATOR = Person("", "", "the server's machine", "owner")
 """Whoever can read KEYRUN_HOME, and the server itself."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from keyrun.auth.roles import Caller
 from keyrun.ci import holdings, jobs, leases
 from keyrun.ci.hub import Hub
-from keyrun.ci.rows import CHANGES, REPOS, WORKERS, Job, Lease, Outcome
+from keyrun.ci.rows import CHANGES, LEASES, REPOS, WORKERS, Job, Lease, Outcome
 from keyrun.ci.session import open_session
 from keyrun.diagnose.findings import decode
 from keyrun.execute.executor import Work
@@ -47,7 +47,8 @@ def accept(hub: Hub, caller: Caller, lease_id: str, execution: Execution, second
         if not is_repeat or says_something(work, execution):
             add_to_history(session, job.task, execution, is_comparable=not job.is_open)
         flaky = session.store.results.record(execution, reusable=not (job.is_open or is_repeat))
-        hub.db.execute("UPDATE executions SET worker = ? WHERE id = ?", (lease.worker, execution.id))
+        made = "UPDATE executions SET worker = ?, leased_at = ?, cost = ? WHERE id = ?"
+        hub.db.execute(made, (lease.worker, lease.granted_at, LEASES.get(hub.db, lease.id).cost, execution.id))
         if is_repeat and not says_something(work, execution):  # kept for the audit to read, and no evidence
             hub.db.execute("UPDATE executions SET scope = ? WHERE id = ?", (lease.run, execution.id))
         jobs.finish(hub, job, Outcome(lease.run, lease.task, flaky), execution.id)

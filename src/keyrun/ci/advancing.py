@@ -92,6 +92,7 @@ def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> Non
             driver.show_progress()
             hold_for_approval(hub, run, list(map(dropping, dropped)))
         else:
+            driver.save_graph()
             end_run(hub, run, "PASSED" if has_passed else "FAILED", counts=count(tasks), **driver.described())
 
 
@@ -144,6 +145,7 @@ class _Served(Recorded):
         self.was_over = self._saved.keys() >= selected.tasks.keys()
         self._notes = session.notes
         self._failures_shown = (run.counts or {}).get("failed", 0)
+        self._tasks_shown = (run.counts or {}).get("tasks")
         self._shown_at = self._saved_at = 0.0
         self._is_seated = False
 
@@ -157,6 +159,9 @@ class _Served(Recorded):
         with hub.db.transaction():
             orders.check_not_canceled()
             RUNS.update(hub.db, orders.run.id, counts=counts, remaining=left, **self.described())
+            if counts["tasks"] != self._tasks_shown:
+                self.save_graph()
+                self._tasks_shown = counts["tasks"]
             refresh_holds(hub, orders.run.id)
             if counts["failed"] > self._failures_shown:
                 wake_report(hub, orders.change)
@@ -183,6 +188,9 @@ class _Served(Recorded):
         except BadBlob:
             holdings.withdraw_if_lost(self._hub, self._orders.run.repository, outputs)
             raise
+
+    def _grown(self) -> None:
+        """Each replay grows its graph anew, so that is saved only with its progress."""
 
     def _save(self, tasks: list[TaskRun]) -> None:
         if not (new := [task for task in tasks if self._saved.get(task.task) != task]):

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from keyrun.admission.lanes import DEFAULT_LIMITS, Lane, Limits
 from keyrun.admission.prices import Rates
+from keyrun.auth.provider_settings import Provider
 from keyrun.model.errors import Location, UsageError
 from keyrun.model.units import GIB, parse_duration_ms, parse_size
 
@@ -98,6 +99,7 @@ class Config(_Section):
     prices: Prices = Prices()
     keep: Keep = Keep()
     requests: Requests = Requests()
+    sign_in: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")], Provider] = {}
 
     @property
     def rates(self) -> Rates:
@@ -125,6 +127,14 @@ def read_config(path: str | None) -> Config:
     except (OSError, tomllib.TOMLDecodeError) as error:
         problem = str(error)
     else:
-        key_file = config.master_key_file
-        return config.model_copy(update={"master_key_file": key_file and os.path.join(os.path.dirname(path), key_file)})
+        return _with_files_beside(config, os.path.dirname(path))
     raise UsageError("bad_config", problem, "docs/operating.md lists the settings.", Location(path))
+
+
+def _with_files_beside(config: Config, folder: str) -> Config:
+    key_file = config.master_key_file and os.path.join(folder, config.master_key_file)
+    providers = {
+        name: each.model_copy(update={"client_secret_file": os.path.join(folder, each.client_secret_file)})
+        for name, each in config.sign_in.items()
+    }
+    return config.model_copy(update={"master_key_file": key_file, "sign_in": providers})

@@ -7,10 +7,10 @@ from keyrun.ci.endings import wake_report
 from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import budgets, open_ledger
 from keyrun.ci.rows import CHANGES, IS_UNFINISHED, RUNS, RunRow
-from keyrun.ci.values import Hold
+from keyrun.ci.values import BudgetName, Hold
 
-_NEXT = """SELECT estimate FROM wants JOIN jobs ON jobs.id = job
-           WHERE run = runs.id AND state = 'queued' ORDER BY rank, wants.number LIMIT 1"""
+NEXT_ESTIMATE = """SELECT estimate FROM wants JOIN jobs ON jobs.id = job
+                   WHERE run = runs.id AND state = 'queued' ORDER BY rank, wants.number LIMIT 1"""
 _IS_RUNNING = "EXISTS (SELECT 1 FROM wants JOIN jobs ON jobs.id = job WHERE run = runs.id AND state = 'leased')"
 _HAS_RUN = "EXISTS (SELECT 1 FROM leases WHERE run = runs.id)"
 
@@ -19,7 +19,7 @@ def refresh_holds(hub: Hub, run_id: str | None = None) -> None:
     """In a transaction. A run is held when nothing runs for it, and its next task does not fit a budget."""
     which, values = (f"{IS_UNFINISHED} AND id = ?", [run_id]) if run_id else (IS_UNFINISHED, [])
     which += "" if run_id or budgets(hub.db) else " AND status = 'HELD'"
-    query = f"SELECT id, ({_NEXT}), {_IS_RUNNING}, {_HAS_RUN} FROM runs WHERE {which}"
+    query = f"SELECT id, ({NEXT_ESTIMATE}), {_IS_RUNNING}, {_HAS_RUN} FROM runs WHERE {which}"
     states, ledger = {row[0]: row[1:] for row in hub.db.execute(query, values)}, open_ledger(hub.db)
     for run in RUNS.select(hub.db, which, *values):
         if run.request.kind == "external" or (run.held and run.held.reason == "approval"):
@@ -36,9 +36,11 @@ def refresh_holds(hub: Hub, run_id: str | None = None) -> None:
             hub.queue_changed()
 
 
+def budget_named(short: Shortfall) -> str:
+    return f"the {'daily' if short.period == 'day' else 'total'} budget of {short.account.kind} {short.account.name}"
+
+
 def _hold(run: RunRow, short: Shortfall, estimate: int) -> Hold:
     remaining = usd(max(run.remaining, estimate))
-    budget = f"the {'daily' if short.period == 'day' else 'total'} budget of {short.account.kind} {short.account.name}"
-    return Hold(
-        "budget", f"{budget} is {dollars(usd(short.cap))}; about {dollars(remaining)} remains to run", remaining
-    )
+    message = f"{budget_named(short)} is {dollars(usd(short.cap))}; about {dollars(remaining)} remains to run"
+    return Hold("budget", message, remaining, BudgetName(*short.account, short.period))

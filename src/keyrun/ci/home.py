@@ -38,6 +38,14 @@ class Home:
         if self.config_path:
             write_atomically(self.path("config-path"), os.fsencode(os.path.abspath(self.config_path)))
 
+    def remember_url(self, url: str) -> None:
+        write_atomically(self.path("url"), url.encode())
+
+    @property
+    def url(self) -> str:
+        """Where the server on this machine listened last."""
+        return self._read("url") or f"http://{self.config.listen}"
+
     def server_id(self) -> str:
         if not self._read("id"):
             write_atomically(self.path("id"), f"s-{secrets.token_hex(5)}".encode())

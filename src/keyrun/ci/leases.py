@@ -15,8 +15,9 @@ from keyrun.ci.ledger import post
 from keyrun.ci.rows import CHANGES, JOBS, LEASES, WORKERS, Job, Lease, Outcome, Worker
 from keyrun.db.protocol import marks
 from keyrun.model.errors import UsageError
+from keyrun.model.results import LIVE_LOG_SIZE
 from keyrun.plan.manifest import Manifest
-from keyrun.remote.messages import LIVE_LOG_SIZE, Heartbeat, Started
+from keyrun.remote.messages import Heartbeat, Started
 
 MAX_ATTEMPTS = 3
 

@@ -14,9 +14,15 @@ _LIVE = """SELECT leases.id FROM wants JOIN leases ON leases.job = wants.job
            WHERE wants.run = ? AND wants.task = ? AND purpose = 'task' AND ending IS NULL"""
 
 
+def live(hub: Hub, run: RunRow, task: str) -> bytes | None:
+    """None unless a worker has the task."""
+    lease = hub.db.value(_LIVE, run.id, task)
+    return _written(hub, lease, 0) if lease else None
+
+
 def so_far(hub: Hub, run: RunRow, task: str, lines: Lines) -> Iterator[bytes]:
-    if live := hub.db.execute(_LIVE, (run.id, task)).fetchone():
-        return between([_written(hub, live[0], 0)], lines)
+    if (written := live(hub, run, task)) is not None:
+        return between([written], lines)
     with about(hub, run) as session:
         return log_bytes(session, task, run.id, lines)[1]
 
@@ -34,11 +40,11 @@ def followed(hub: Hub, run: RunRow, task: str) -> Iterator[bytes]:
     """It never waits. An empty piece means that there is nothing new yet."""
     lease, sent = None, 0
     while is_to_come(hub, run, task):
-        live = hub.db.execute(_LIVE, (run.id, task)).fetchone()
-        if live and live[0] != lease:
+        current = hub.db.value(_LIVE, run.id, task)
+        if current and current != lease:
             yield _STARTED_OVER if sent else b""
-            lease, sent = live[0], 0
-        new = _written(hub, live[0], sent) if live else b""
+            lease, sent = current, 0
+        new = _written(hub, current, sent) if current else b""
         sent += len(new)
         yield new
     try:

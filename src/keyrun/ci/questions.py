@@ -20,7 +20,7 @@ from keyrun.local import explain, failures, tests
 from keyrun.local.history import execution_of, find_task, never_executed
 from keyrun.local.plan import Plan, plan
 from keyrun.model.errors import UsageError
-from keyrun.model.results import UNFINISHED
+from keyrun.model.results import UNFINISHED, TaskRun
 from keyrun.plan.manifest import Manifest
 from keyrun.remote.messages import Sandboxed
 
@@ -53,7 +53,7 @@ def failures_of(hub: Hub, runs: Sequence[RunRow], pull_request: int | None = Non
         with about(hub, run) as session:
             lists = failures.failures(session, run.id)
         for each in (*lists.failures, *lists.pre_existing, *lists.flaky):
-            found.setdefault(each.task, _pointed(each, run, pull_request))
+            found.setdefault(each.task, pointed(each, run, pull_request))
     listed = sorted(found.values(), key=lambda each: (each.verdict == "machine", each.task))
     groups = (("code", "machine"), ("pre_existing",), ("flaky",))
     return failures.Failures(*([each for each in listed if each.verdict in group] for group in groups))
@@ -80,7 +80,7 @@ def _refused_task(hub: Hub, run: RunRow) -> RunError | None:
 def failed_log(hub: Hub, caller: Caller, which: Which, task: str) -> failures.FailedLog:
     run = run_with(hub, caller, which, task)
     with about(hub, run) as session:
-        return _pointed(failures.failed_log(session, task, run.id), run, None if which.run else which.pull_request)
+        return pointed(failures.failed_log(session, task, run.id), run, None if which.run else which.pull_request)
 
 
 def output_tree(hub: Hub, caller: Caller, which: Which, name: str) -> OutputTree:
@@ -89,9 +89,13 @@ def output_tree(hub: Hub, caller: Caller, which: Which, name: str) -> OutputTree
         record, task = find_task(session, name, run.id)
     if task.outputs is None:
         raise never_executed(record, task, "outputs")
+    check_may_read_outputs(hub, caller, run, task)
+    return OutputTree(run.id, name, task.outputs)
+
+
+def check_may_read_outputs(hub: Hub, caller: Caller, run: RunRow, task: TaskRun) -> None:
     if hub.db.value("SELECT scope FROM executions WHERE id = ?", task.execution) == run.id:
         caller.require("administer", "read outputs that may hold a secret")
-    return OutputTree(run.id, name, task.outputs)
 
 
 def blobs_of(hub: Hub, caller: Caller, run: RunRow, digests: Sequence[str]) -> Iterator[bytes]:
@@ -138,7 +142,7 @@ def tests_of(
         )
 
 
-def _pointed(failure: F, run: RunRow, pull_request: int | None) -> F:
+def pointed(failure: F, run: RunRow, pull_request: int | None) -> F:
     place = f"--repo {run.repository} --pull-request {pull_request}" if pull_request else f"--run {run.id}"
     words = shlex.split(failure.repro.command)
     name = failure.repro.command.removeprefix(f"keyrun {words[1]} ").removesuffix(f" --run {run.id}")

@@ -8,6 +8,7 @@ from keyrun.ci import policy
 from keyrun.ci.forges import forge_of
 from keyrun.ci.hub import Hub
 from keyrun.ci.questions import failures_of
+from keyrun.ci.repositories import run_page
 from keyrun.ci.rows import CHANGES, Change, Repo, RunRow
 from keyrun.ci.runs import latest_runs
 from keyrun.ci.sources import active_repo
@@ -81,11 +82,11 @@ def _of_change(hub: Hub, change: Change) -> Iterator[tuple[str | None, _Standing
         worst = min(required, key=lambda each: _WORST_FIRST.index(each.state), default=_Standing("passed", ""))
         names = ", ".join(change.required)
         if worst.state == "passed" and change.awaits_approval:
-            yield None, _Standing("held", "Held for approval")
+            yield None, _Standing("held", "Held for approval", worst.run)
         elif worst.state == "passed":
-            yield None, _Standing("passed", f"Passed: {names}" if names else "No check runs before a merge")
+            yield None, _Standing("passed", f"Passed: {names}" if names else "No check runs before a merge", worst.run)
         elif worst.state in ("queued", "running"):
-            yield None, _Standing("running", f"Waiting for {names}")
+            yield None, _Standing("running", f"Waiting for {names}", worst.run)
         else:
             yield None, worst._replace(title=f"{worst.run and worst.run.check_name}: {worst.title}", is_detailed=False)
 
@@ -139,8 +140,8 @@ def _report(hub: Hub, context: str, standing: _Standing) -> Report:
         failing = [each for each in (*found.failures, *found.pre_existing, *found.flaky) if each.status == "FAILED"]
         parts += map(_described, failing[:_FAILURES_SHOWN])
         annotations = list(dict.fromkeys(each for failure in failing for each in _annotations(failure)))
-    url = run.answer["url"] if run.request.kind == "external" and run.answer else None
-    return Report(context, state, title, "\n\n".join(parts), url, annotations)
+    elsewhere = run.answer["url"] if run.request.kind == "external" and run.answer else None
+    return Report(context, state, title, "\n\n".join(parts), elsewhere or run_page(hub, run), annotations)
 
 
 def _described(failure: Failure) -> str:

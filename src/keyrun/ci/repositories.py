@@ -14,7 +14,7 @@ from keyrun.ci.forges import app_for, forge_of, sealed_login
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.policy import is_protected
-from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, Repo
+from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, Repo, RunRow
 from keyrun.ci.sources import active_repo, note_branches
 from keyrun.ci.values import AddedRepository, ExternalCheck, Policy, Repositories, RepositoryInfo, SourceKind
 from keyrun.ci.versions import close_ref, current
@@ -96,6 +96,7 @@ def add(
         note_branches(
             hub, name, {branch: commit for branch, commit in heads.branches.items() if branch != heads.default}
         )
+        hub.set_setting(f"own-url {name}", own_url)
         note(hub.db, caller, "repo.add", repo.url, name)
         hub.wakes.wake("branches", name)
         keep_watching(hub, name)
@@ -111,6 +112,11 @@ def add(
     except MachineError as error:
         notes.append(f"add the webhook by hand, for pushes and pull requests; until then it is polled: {error.message}")
     return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
+
+
+def run_page(hub: Hub, run: RunRow) -> str:
+    """With no `public_url`, at the address by which its repository was added, like its webhook."""
+    return f"{hub.url or hub.setting(f'own-url {run.repository}') or hub.home.url}/runs/{run.id}"
 
 
 def keep_watching(hub: Hub, name: str) -> None:

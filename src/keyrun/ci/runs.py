@@ -6,14 +6,14 @@ from typing import NamedTuple
 from keyrun.admission.prices import usd
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller, Forbidden
-from keyrun.ci import jobs
+from keyrun.ci import jobs, preflights
 from keyrun.ci.endings import end_run, start_run, wake_report
 from keyrun.ci.hub import Hub
+from keyrun.ci.queue import active_tasks
 from keyrun.ci.repositories import find_repo, visible
-from keyrun.ci.rows import CHANGES, JOBS, RUNS, WANTS, Change, RunRow
-from keyrun.ci.values import ActiveTask, ServerRun, ServerRunDetail, ServerRuns
+from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow
+from keyrun.ci.values import ServerRun, ServerRunDetail, ServerRuns
 from keyrun.ci.versions import latest, start_over
-from keyrun.ci.workers import what_it_waits_for
 from keyrun.db.protocol import marks
 from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
@@ -31,14 +31,29 @@ class Which(NamedTuple):
     run: str | None = None
 
 
-def list_runs(
-    hub: Hub, caller: Caller, repo: str | None, pull_request: int | None, before: str | None, limit: int
-) -> ServerRuns:
+class Filter(NamedTuple):
+    repo: str | None = None
+    pull_request: int | None = None
+    branch: str | None = None
+    author: str | None = None
+    status: Status | None = None
+
+
+def list_runs(hub: Hub, caller: Caller, wanted: Filter, before: str | None, limit: int) -> ServerRuns:
+    repo, pull_request, branch, author, status = wanted
     names = [find_repo(hub, caller, repo).name] if repo or pull_request else [r.name for r in visible(hub, caller)]
     condition, values = f"repository IN ({marks(names)})", list[object](names)
-    if pull_request:
-        condition += " AND change IN (SELECT id FROM changes WHERE repository = ? AND ref = ?)"
-        values += [names[0], pull_ref(pull_request)]
+    of_change = {
+        "ref = ?": pull_request and pull_ref(pull_request),
+        "branch = ?": branch,
+        "lower(author) = lower(?)": author,
+    }
+    if given := {clause: value for clause, value in of_change.items() if value}:
+        condition += f" AND change IN (SELECT id FROM changes WHERE {' AND '.join([condition, *given])})"
+        values += [*names, *given.values()]
+    if status:
+        condition += " AND status = ?"
+        values.append(status)
     if before:
         condition += " AND number < ?"
         values.append(find_run(hub, caller, before).number)
@@ -46,19 +61,25 @@ def list_runs(
 
 
 def summaries(hub: Hub, runs: Iterable[RunRow]) -> ServerRuns:
-    return ServerRuns([_summary(run, CHANGES.get(hub.db, run.change)) for run in runs])
+    return ServerRuns([summary_of(run, CHANGES.get(hub.db, run.change)) for run in runs])
 
 
 def show_run(hub: Hub, run: RunRow, *, with_hits: bool = True) -> ServerRunDetail:
     with hub.db.snapshot():
         run = RUNS.get(hub.db, run.id)
         tasks = list(History(hub.db, bool).tasks(run.record, with_hits=with_hits).values())
-        active = _active(hub, run) if run.status in UNFINISHED else []
-        ((seconds, cost),) = hub.db.execute("SELECT sum(vcpu_seconds), sum(cost) FROM leases WHERE run = ?", (run.id,))
+        active = active_tasks(hub, run) if run.status in UNFINISHED else []
+        seconds, cost = metered(hub, run)
     return ServerRunDetail(
-        **vars(_summary(run, CHANGES.get(hub.db, run.change))), tasks=tasks, active=active,
-        vcpu_seconds=float(seconds or 0), usd=usd(int(cost or 0)), notes=list(run.notes), answer=run.answer,
+        **vars(summary_of(run, CHANGES.get(hub.db, run.change))), tasks=tasks, active=active,
+        vcpu_seconds=seconds, usd=cost, notes=list(run.notes), answer=run.answer,
     )  # fmt: skip
+
+
+def metered(hub: Hub, run: RunRow) -> tuple[float, float]:
+    """In vCPU seconds and in dollars."""
+    ((seconds, cost),) = hub.db.execute("SELECT sum(vcpu_seconds), sum(cost) FROM leases WHERE run = ?", (run.id,))
+    return float(seconds or 0), usd(int(cost or 0))
 
 
 def find_run(hub: Hub, caller: Caller, run_id: str) -> RunRow:
@@ -110,7 +131,7 @@ def cancel(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
     with hub.db.transaction():
         runs = find_runs(hub, caller, which)
         for run in runs:
-            _require_say_over(hub, caller, run, "cancel")
+            require_say_over(hub, caller, run, "cancel")
             if run.status in UNFINISHED:
                 end_run(hub, run, "CANCELED")
                 note(hub.db, caller, "run.cancel", run.id, run.repository)
@@ -121,7 +142,7 @@ def rerun(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
     """Of a pull request's checks, those that did not pass."""
     with hub.db.transaction():
         runs, change = find_runs(hub, caller, which), find_change(hub, caller, which)
-        _require_say_over(hub, caller, runs[0], "rerun")
+        require_say_over(hub, caller, runs[0], "rerun")
         runs = [run for run in runs if run.status in ("FAILED", "CANCELED")] or runs
         if any(run.status in UNFINISHED for run in runs):
             raise UsageError("conflict", f"run {runs[0].id} has not ended", "Wait for it, or cancel it first.")
@@ -130,6 +151,12 @@ def rerun(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
         for run in runs:
             note(hub.db, caller, "run.rerun", run.id, run.repository)
         return summaries(hub, [new for run in runs if (new := run_again(hub, change, run))])
+
+
+def run_task_afresh(hub: Hub, caller: Caller, run: RunRow, task: str) -> RunRow:
+    """As `keyrun run --remote --rerun TASK` would on that run's code. The forge is not told."""
+    change = preflights.like(caller, find_repo(hub, caller, run.repository), CHANGES.get(hub.db, run.change))
+    return preflights.start(hub, change, "remote", [task], Request(rerun=True))
 
 
 def run_again(hub: Hub, change: Change, run: RunRow) -> RunRow | None:
@@ -156,35 +183,17 @@ def approve(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
         return summaries(hub, latest_runs(hub, change))
 
 
-def _require_say_over(hub: Hub, caller: Caller, run: RunRow, verb: str) -> None:
+def require_say_over(hub: Hub, caller: Caller, run: RunRow, verb: str) -> None:
     if CHANGES.get(hub.db, run.change).kind == "protected":
         caller.require("administer", f"{verb} a run of a protected branch")
     if caller.role == "agent" and run.lane != "agents":
         raise Forbidden(f"an agent may {verb} only the runs of agents")
 
 
-def _summary(run: RunRow, change: Change) -> ServerRun:
+def summary_of(run: RunRow, change: Change) -> ServerRun:
     return ServerRun(
         run.id, run.status, run.counts or count([]), run.commit_id, run.tree, run.targets, timestamp(run.started_at),
         run.duration_s and round(run.duration_s, 3), run.repository, run.check_name, change.ref, change.pull_request,
         change.tested, change.author, change.tier, run.lane, bool(change.definitions_changed), run.held, run.error,
+        change.branch,
     )  # fmt: skip
-
-
-def _active(hub: Hub, run: RunRow) -> list[ActiveTask]:
-    own = "job IN (SELECT job FROM wants WHERE run = ?)"
-    query = f"SELECT job, name FROM leases JOIN workers ON workers.id = worker WHERE ending IS NULL AND {own}"
-    running, workers = dict(hub.db.execute(query, (run.id,))), jobs.online_workers(hub)
-    by_id = {job.id: job for job in JOBS.select(hub.db, "id IN (SELECT job FROM wants WHERE run = ?)", run.id)}
-    found = []
-    for want in WANTS.select(hub.db, "run = ? ORDER BY rank, number", run.id):
-        job, aside = by_id[want.job], "" if want.purpose == "task" else "to check a result, "
-        if job.id in running:
-            found.append(ActiveTask(want.task, "RUNNING", f"{aside}on {running[job.id]}", want.reasons))
-        elif job.state == "queued" and run.held:
-            found.append(ActiveTask(want.task, "HELD", run.held.message, want.reasons))
-        elif job.state == "queued":
-            is_paused = hub.config.limits[run.lane].cap == 0
-            what = f"the {run.lane} lane, which is paused" if is_paused else what_it_waits_for(job, workers)
-            found.append(ActiveTask(want.task, "QUEUED", f"{aside}waiting for {what}", want.reasons))
-    return found

@@ -55,17 +55,21 @@ def show(hub: Hub, caller: Caller, which: Which) -> Budgets:
 
 def set_budget(hub: Hub, caller: Caller, account: Account, period: Period, cap_usd: float | None) -> Budgets:
     """None takes the budget away."""
-    is_of_one_project = account.kind == "project" and account.name != EACH
-    if is_of_one_project:
-        find_repo(hub, caller, account.name)
-    else:
-        caller.require_every_repository("set a budget that spans repositories")
+    repository = require_say_over(hub, caller, account)
     with hub.db.transaction():
         hub.db.execute("DELETE FROM budgets WHERE kind = ? AND name = ? AND period = ?", (*account, period))
         if cap_usd is not None:
             hub.db.execute("INSERT INTO budgets VALUES (?, ?, ?, ?)", (*account, period, nano(cap_usd)))
         said = f"{account.kind} {account.name}, {period}: {'none' if cap_usd is None else f'${cap_usd}'}"
-        note(hub.db, caller, "budget.set", said, account.name if is_of_one_project else None)
+        note(hub.db, caller, "budget.set", said, repository)
         refresh_holds(hub)
         hub.queue_changed()
     return show(hub, caller, Which())
+
+
+def require_say_over(hub: Hub, caller: Caller, account: Account) -> str | None:
+    """Returns the repository, if the account is one's."""
+    if account.kind == "project" and account.name != EACH:
+        return find_repo(hub, caller, account.name).name
+    caller.require_every_repository("set a budget that spans repositories")
+    return None

@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 from keyrun.admission.budgets import AccountKind, Period
 from keyrun.admission.lanes import DEFAULT_AGENT_BRANCHES, Lane
-from keyrun.auth.roles import Role, WorkerTier
+from keyrun.auth.roles import PersonRole, Role, WorkerTier
 from keyrun.local.failures import Failures
 from keyrun.local.history import RunSummary
 from keyrun.model.ids import Digest, GitId
-from keyrun.model.results import Reason, Status, TaskRun
+from keyrun.model.results import ActiveTask, Status, TaskRun
 from keyrun.model.trust import Tier
 
 SourceKind = Literal["git", "github", "gitea", "forgejo"]
@@ -30,11 +30,18 @@ class Policy(NamedTuple):
     """The addresses that submodules' commits are fetched from."""
 
 
+class BudgetName(NamedTuple):
+    kind: AccountKind
+    name: str
+    period: Period
+
+
 class Hold(NamedTuple):
     reason: Literal["approval", "budget"]
     message: str
     remaining_usd: float | None = None
     """The estimate for all of the run's tasks that have not ended."""
+    budget: BudgetName | None = None
 
 
 class RunError(NamedTuple):
@@ -63,19 +70,13 @@ class ServerRun(RunSummary):
     definitions_changed: bool
     held: Hold | None
     error: RunError | None
+    branch: str
+    """For a pull request, the one that it comes from."""
 
 
 @dataclass(frozen=True)
 class ServerRuns:
     runs: list[ServerRun]
-
-
-class ActiveTask(NamedTuple):
-    task: str
-    status: Status
-    detail: str
-    """The worker that has it, or what it waits for."""
-    reasons: tuple[Reason, ...]
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,7 @@ class HeldRun(NamedTuple):
     ref: str
     message: str
     remaining_usd: float | None
+    budget: BudgetName | None
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,32 @@ class Budgets:
     budgets: list[BudgetUse]
     held: list[HeldRun]
     vcpu_hour_usd: float
+
+
+class Release(NamedTuple):
+    run: str
+    repo: str
+    ref: str
+    outcome: Literal["released", "partly", "held"]
+    """`partly` starts, and would be held again."""
+    remaining_usd: float
+    held_by: str | None
+
+
+@dataclass(frozen=True)
+class BudgetPreview:
+    kind: AccountKind
+    name: str
+    period: Period
+    cap_usd: float | None
+    new_cap_usd: float | None
+    spent_usd: float | None
+    enough_usd: float | None
+    """The cap that would cover all that it holds."""
+    held: int
+    released: int
+    released_usd: float
+    runs: list[Release]
 
 
 class WorkerInfo(NamedTuple):
@@ -232,6 +260,69 @@ class LaneUse(NamedTuple):
 class Fleet:
     workers: list[WorkerInfo]
     lanes: list[LaneUse]
+
+
+class WaitingTask(NamedTuple):
+    run: str
+    repo: str
+    ref: str
+    author: str
+    task: str | None
+    """None for a run that has asked for no task yet."""
+    status: Status
+    why: str
+    since: str
+
+
+class LaneQueue(NamedTuple):
+    lane: Lane
+    floor: int
+    cap: int | None
+    in_use: int
+    waiting: int
+    tasks: list[WaitingTask]
+
+
+@dataclass(frozen=True)
+class Queue:
+    lanes: list[LaneQueue]
+
+
+class SignInInfo(NamedTuple):
+    id: str
+    person: str
+    name: str
+    role: PersonRole | None
+    provider: str | None
+    is_unused_link: bool
+    created_at: str
+    expires_at: str
+
+
+@dataclass(frozen=True)
+class SignIns:
+    sign_ins: list[SignInInfo]
+
+
+class ProviderInfo(NamedTuple):
+    name: str
+    kind: str
+    url: str
+    roles: dict[PersonRole, list[str]]
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    version: str
+    public_url: str | None
+    database: Literal["sqlite", "postgresql"]
+    bucket: str | None
+    has_own_worker: bool
+    vcpu_hour_usd: float
+    gpu_hour_usd: float
+    logs_days: float
+    outputs_days: float
+    sign_in: list[ProviderInfo]
 
 
 class AuditEntry(NamedTuple):

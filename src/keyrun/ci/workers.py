@@ -10,13 +10,12 @@ from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller, Forbidden
 from keyrun.ci.hub import Hub
 from keyrun.ci.leases import lose
-from keyrun.ci.rows import IS_UNFINISHED, LEASES, WORKERS, Job, Worker
+from keyrun.ci.rows import IS_UNFINISHED, LEASES, WORKERS, Worker
 from keyrun.ci.values import Fleet, LaneUse, WorkerInfo, WorkerState
 from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.trust import Tier
-from keyrun.model.units import format_size
 from keyrun.remote.messages import Enrolled
 from keyrun.store.results import Results
 
@@ -106,13 +105,3 @@ def _state(hub: Hub, worker: Worker, running: int) -> WorkerState:
     if time.time() - worker.seen_at > hub.config.lease:
         return "offline"
     return "online" if worker.instance else "draining" if running else "offline"
-
-
-def what_it_waits_for(job: Job, workers: list[Worker]) -> str:
-    if any(worker.could_take(job, at_any_size=worker.tier == "mixed") for worker in workers):
-        return "its turn"
-    needs = [job.platform, f"{job.cpus} cpus", format_size(job.memory)]
-    needs += (
-        [f"{job.gpus} gpus"] * bool(job.gpus) + ["open tasks"] * job.is_open + [f"the host {job.host}"] * bool(job.host)
-    )
-    return f"a worker of the {job.tier} tier with {', '.join(needs)}; none is online"

@@ -13,6 +13,7 @@ from keyrun.cli.output import show, writing_to
 from keyrun.cli.place import Place, ask, connected, place_options
 from keyrun.cli.progress import progress_for
 from keyrun.model.environment import CONDA_SUBDIRS
+from keyrun.model.results import RUN_STATUSES, Status
 
 if TYPE_CHECKING:
     from keyrun.local.session import Session
@@ -241,23 +242,29 @@ def runs() -> None:
 
 @runs.command("list")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=20, show_default=True, help="How many to list.")
+@click.option("--branch", metavar="NAME", help="On a server: only this branch's, and its pull requests'.")
+@click.option("--author", metavar="NAME", help="On a server: only this author's.")
+@click.option("--status", type=click.Choice(RUN_STATUSES, case_sensitive=False), help="Only those with this status.")
 @place_options
 @json_option
-def list_runs(limit: int, place: Place, as_json: bool) -> None:
+def list_runs(
+    limit: int, branch: str | None, author: str | None, status: Status | None, place: Place, as_json: bool
+) -> None:
     """List runs, newest first."""
     from keyrun.local.history import list_runs
 
-    if place.of_run(None).is_server:
+    if branch or author or place.of_run(None).is_server:
         from keyrun.ci.values import ServerRuns
         from keyrun.cli import server_text
 
         def get(client: "Client") -> object:
             repo = place.name(client) if place.pull_request else place.repo or os.environ.get("KEYRUN_REPO")
-            return client.get("/runs", repo=repo or None, pull_request=place.pull_request, limit=limit)
+            wanted = {"pull_request": place.pull_request, "branch": branch, "author": author, "status": status}
+            return client.get("/runs", repo=repo or None, limit=limit, **wanted)
 
         ask(ServerRuns, get, as_json, server_text.runs)
     else:
-        perform(lambda session: list_runs(session, limit), as_json, text.runs)
+        perform(lambda session: list_runs(session, limit, status), as_json, text.runs)
 
 
 @runs.command("show")

@@ -1,10 +1,11 @@
 """Failures, tests, culprits and audits, as text for people."""
 
-from keyrun.cli.text import LISTED, counted, labelled, table, took
+from keyrun.cli.text import LISTED, labelled, table, took
 from keyrun.local.audit import Audit
 from keyrun.local.culprit import Culprit
 from keyrun.local.failures import FailingTest, Failure, Failures
 from keyrun.local.tests import Tests
+from keyrun.model.wording import counted
 
 _VERDICTS = {
     "code": "the code failed",

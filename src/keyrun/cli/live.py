@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from keyrun.cli import text
 from keyrun.cli.progress import Progress
+from keyrun.model import wording
 from keyrun.model.results import Reason, TaskRun
 from keyrun.model.text import printable
 from keyrun.model.units import format_size
@@ -43,7 +43,7 @@ class LiveProgress(Progress):
         self._show_task(task, "waiting for another execution of its key")
 
     def started(self, task: str, reasons: Sequence[Reason]) -> None:
-        self._show_task(task, text.first_reason(reasons))
+        self._show_task(task, wording.first_reason(reasons))
 
     def finished(self, task: TaskRun, log_tail: bytes) -> None:
         self._hide(("task", task.task))
@@ -58,7 +58,7 @@ class LiveProgress(Progress):
             self._rows.clear()
 
     def _note(self, task: TaskRun) -> str | None:
-        return super()._note(task) or text.first_reason(task.reasons)
+        return super()._note(task) or wording.first_reason(task.reasons)
 
     def _show_task(self, task: str, detail: str) -> None:
         self._show_overall()

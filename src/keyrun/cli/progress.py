@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TextIO
 
-from keyrun.cli import text
 from keyrun.cli.output import write
+from keyrun.model import wording
 from keyrun.model.observer import Observer
 from keyrun.model.results import Reason, TaskRun
 from keyrun.model.text import printable
@@ -35,7 +35,7 @@ class Progress(Observer):
         self._line("wait", f"{task}  another execution of its key is under way", self._stream)
 
     def started(self, task: str, reasons: Sequence[Reason]) -> None:
-        self._line("start", f"{task}  {text.first_reason(reasons)}", self._stream)
+        self._line("start", f"{task}  {wording.first_reason(reasons)}", self._stream)
 
     def test_failed(self, task: str, test: str) -> None:
         with self._lock:
@@ -61,7 +61,7 @@ class Progress(Observer):
 
     def entering(self, task: str, command: Sequence[str]) -> None:
         self._line("", f"This is the sandbox of {task}; `exit` leaves it. The task runs:", sys.stderr)
-        self._line("", f"  {text.command(command)}", sys.stderr)
+        self._line("", f"  {wording.command(command)}", sys.stderr)
 
     def close(self) -> None: ...
 

@@ -1,13 +1,14 @@
 """The commands that run a server or a worker, and look after their machine."""
 
 import os
+from typing import Any
 
 import click
 
 from keyrun.cli.commands import json_option, keyrun
 from keyrun.cli.output import show
 from keyrun.cli.place import ask, connect
-from keyrun.cli.text import counted
+from keyrun.model.wording import counted
 
 config_option = click.option(
     "--config", type=click.Path(exists=True, dir_okay=False, resolve_path=True), metavar="FILE",
@@ -21,8 +22,46 @@ config_option = click.option(
 def serve(listen: str | None, config: str | None) -> None:
     """Run a team's CI: with no settings, on SQLite and this disk, with a worker of its own."""
     from keyrun.api.serve import serve
+    from keyrun.console.served import ServedConsole
 
-    serve(listen, config)
+    serve(listen, config, ServedConsole)
+
+
+@keyrun.command()
+@click.option("--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="Default: a free port on 127.0.0.1.")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@json_option
+@click.pass_obj
+def console(folder: str, /, listen: str, no_browser: bool, as_json: bool) -> None:
+    """Show this repository's runs on this machine in a browser, until Ctrl-C."""
+    from keyrun.ci.values import SetupLink
+    from keyrun.console.laptop import open_console
+
+    def announce(link: SetupLink) -> None:
+        show(link, as_json, lambda _: f"The console is at {link.url}\nCtrl-C stops it.")
+
+    open_console(folder, listen, announce, in_browser=not no_browser)
+
+
+@keyrun.command()
+@click.argument("name")
+@click.option("--role", required=True, type=click.Choice(["viewer", "member", "admin", "owner"]))
+@config_option
+@json_option
+def invite(name: str, role: Any, config: str | None, as_json: bool) -> None:
+    """Print a link with which NAME signs in to the console. It works once, for a day.
+
+    Run it on the server's machine: no token can stand for a person.
+    """
+    from keyrun.auth.roles import OPERATOR
+    from keyrun.ci.home import Home
+    from keyrun.ci.hub import Hub
+    from keyrun.ci.invitations import invite
+
+    if not name.strip():
+        raise click.UsageError("NAME is empty.")
+    with Hub(Home(config)) as hub:
+        show(invite(hub, OPERATOR, name.strip(), role, hub.home.url), as_json, lambda link: link.url)
 
 
 @keyrun.group(invoke_without_command=True)

@@ -3,8 +3,9 @@
 from keyrun.admission.prices import dollars
 from keyrun.ci import values
 from keyrun.cli import failure_text
-from keyrun.cli.text import counted, counts_of, labelled, outcome, table, took
+from keyrun.cli.text import counts_of, labelled, outcome, table, took
 from keyrun.model.units import format_size
+from keyrun.model.wording import counted
 
 
 def runs(value: values.ServerRuns) -> str:

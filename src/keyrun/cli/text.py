@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from keyrun.model import contract
-from keyrun.model.results import Reason, TaskRun
+from keyrun.model.results import TaskRun
 from keyrun.model.units import format_duration, format_size
+from keyrun.model.wording import command, counted, first_reason, reason
 
 if TYPE_CHECKING:
     from keyrun.ci.values import ServerRunDetail
@@ -25,26 +25,6 @@ if TYPE_CHECKING:
 
 LISTED = 20
 _EXCUSES = {"pre_existing": "; it fails alike at the base", "flaky": "; it has also passed with the same key"}
-
-
-def reason(why: Reason) -> str:
-    if why.kind in ("new", "failed_before", "evicted", "trust", "uncached"):
-        return f"{why.kind.replace('_', ' ')}: {why.detail}"
-    subject = "command" if why.kind == "command" else f"{why.kind} {why.name}"
-    return f"{subject} {why.detail}" if why.detail in ("added", "changed", "removed") else f"{subject}: {why.detail}"
-
-
-def first_reason(reasons: Sequence[Reason]) -> str:
-    more = f" (and {len(reasons) - 1} more)" if len(reasons) > 1 else ""
-    return reason(reasons[0]) + more if reasons else ""
-
-
-def command(argv: Sequence[str]) -> str:
-    return argv[-1] if tuple(argv[:-1]) == contract.SHELL else shlex.join(argv)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def run(value: Run | ServerRunDetail) -> str:

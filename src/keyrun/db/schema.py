@@ -126,6 +126,18 @@ MIGRATIONS = (
     ) WITHOUT ROWID;
     CREATE INDEX whole_tasks ON tests (repository) WHERE test_id = ''
     """,
+    """
+    -- Each task's dependencies, by their digest. Most runs share theirs with the one before.
+    CREATE TABLE graphs (id TEXT PRIMARY KEY, tasks TEXT NOT NULL);
+    ALTER TABLE runs ADD COLUMN graph TEXT;
+    ALTER TABLE runs ADD COLUMN planned_at REAL;
+    CREATE INDEX misses ON run_tasks (run) WHERE reasons IS NOT NULL;
+
+    -- Only a server fills these in.
+    ALTER TABLE executions ADD COLUMN worker TEXT;
+    ALTER TABLE executions ADD COLUMN leased_at REAL;
+    ALTER TABLE executions ADD COLUMN cost BIGINT
+    """,
 )
 
 FORMAT_VERSION = len(MIGRATIONS)

@@ -20,6 +20,8 @@ from keyrun.store.blobs import BadBlob
 from keyrun.store.history import RunRecord
 
 MAX_TESTS_LISTED = 100
+BLAMED: tuple[Verdict, ...] = ("code", "machine", "pre_existing", "flaky")
+"""The verdicts that have a failure to show, the most pressing first."""
 
 _TOLD_BY_THE_HOST = ("TIMEOUT", "OUT_OF_MEMORY", "MISSING_OUTPUT", "MACHINE")
 
@@ -96,19 +98,18 @@ def failures(session: Session, run_id: str | None) -> Failures:
         "pre_existing": found.pre_existing,
         "flaky": found.flaky,
     }
-    for _, task in sorted(session.store.history.tasks(run).items()):
-        if task.verdict in lists:
-            lists[task.verdict].append(_failure(session, run, task))
+    for task in session.store.history.with_verdicts(run, BLAMED):
+        lists[task.verdict].append(failure_of(session, run, task))
     found.failures.sort(key=lambda failure: failure.verdict == "machine")
     return found
 
 
 def failed_log(session: Session, name: str, run_id: str | None) -> FailedLog:
-    failure = _failure(session, *find_task(session, name, run_id))
+    failure = failure_of(session, *find_task(session, name, run_id))
     return FailedLog(**vars(failure), text=failure.excerpt.text, lines=failure.excerpt.log_range)
 
 
-def _failure(session: Session, run: RunRecord, task: TaskRun) -> Failure:
+def failure_of(session: Session, run: RunRecord, task: TaskRun) -> Failure:
     store, execution = session.store, execution_of(session, task)
     own = tries = tries_of(session, execution)
     if execution and task.verdict == "flaky" and all(each.passed for each in tries):
@@ -184,5 +185,6 @@ def _repro(session: Session, run: RunRecord, task: TaskRun) -> Repro:
     if task.execution is None:
         return Repro(f"keyrun run {name}")
     latest = session.store.history.latest_run_of(session.checkout, task.task)
-    is_latest = latest is not None and session.store.history.task(latest, task.task).key == task.key
+    there = latest and session.store.history.task(latest, task.task)
+    is_latest = there is not None and there.key == task.key
     return Repro(f"keyrun repro {name}" + ("" if is_latest else f" --run {run.id}"))

@@ -1,5 +1,6 @@
 """`keyrun runs`, and finding the run and task that a command is about."""
 
+import math
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -38,8 +39,11 @@ class RunDetail(RunSummary):
     """That time at a server's default price."""
 
 
-def list_runs(session: Session, limit: int) -> Runs:
-    return Runs([_summary(session, run) for run in session.store.history.runs(session.checkout, limit)])
+def list_runs(session: Session, limit: int, status: Status | None = None, before: str | None = None) -> Runs:
+    last = find_run(session, before).number if before else math.inf
+    runs = session.store.history.runs(session.checkout, -1 if status or before else limit)
+    chosen = [run for run in runs if status in (None, run.status) and run.number < last]
+    return Runs([summary_of(session, run) for run in chosen[:limit]])
 
 
 def show_run(session: Session, run_id: str | None) -> RunDetail:
@@ -48,10 +52,10 @@ def show_run(session: Session, run_id: str | None) -> RunDetail:
     executions = (execution_of(session, task) for task in tasks if task.source == "ran")
     used = round(sum((execution.cpu_s for execution in executions if execution), 0.0), 3)
     return RunDetail(
-        **vars(_summary(session, run)),
+        **vars(summary_of(session, run)),
         tasks=tasks,
         vcpu_seconds=used,
-        usd=round(used * Rates().vcpu_hour_usd / 3600, 9),
+        usd=Rates().of_processor_time(used),
     )
 
 
@@ -61,8 +65,8 @@ def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecor
     name = name.encode(errors="backslashreplace").decode()
     with_it = (history.latest_run_of(session.checkout, each) for each in (name, f"{name}#1") if not run_id)
     run = next(filter(None, with_it), None) or find_run(session, run_id)
-    tasks = history.tasks(run)
-    if name not in tasks:
+    if (task := history.task(run, name)) is None:
+        tasks = history.tasks(run)
         if shards := sorted(each for each in tasks if unsharded(each) == name):
             failed = (each for each in shards if tasks[each].status == "FAILED")
             hint = f'Name one, such as "{next(failed, shards[0])}".'
@@ -71,7 +75,7 @@ def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecor
             raise UsageError("unknown_task", f'no task "{name}" has ended in run {run.id}', "It is still running.")
         hint = did_you_mean(name, tasks, f"Run it first, or see that run's tasks with `keyrun runs show {run.id}`.")
         raise UsageError("unknown_task", f'run {run.id} has no task "{name}"', hint)
-    return run, tasks[name]
+    return run, task
 
 
 def execution_of(session: Session, task: TaskRun) -> Execution | None:
@@ -99,7 +103,7 @@ def find_run(session: Session, run_id: str | None) -> RunRecord:
     raise UsageError("unknown_run", f'there is no run "{run_id}"', "`keyrun runs list` shows the runs.")
 
 
-def _summary(session: Session, run: RunRecord) -> RunSummary:
+def summary_of(session: Session, run: RunRecord) -> RunSummary:
     counts = run.counts or count(list(session.store.history.tasks(run).values()))
     duration_s = run.duration_s and round(run.duration_s, 3)
     return RunSummary(

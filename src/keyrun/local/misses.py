@@ -4,7 +4,7 @@ import queue
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -23,6 +23,7 @@ from keyrun.plan.scheduler import Queue, split_by_order
 from keyrun.sandbox.capacity import machine_capacity
 from keyrun.store.blobs import BadBlob
 from keyrun.store.disk import as_machine_error
+from keyrun.store.live import LiveLog, is_asked_to_stop
 from keyrun.store.locks import FileLock
 
 _POLL_S = 0.05
@@ -81,6 +82,8 @@ class Misses:
 
     def advance(self) -> Iterator[Ended]:
         """Starts what fits, then waits a moment for something to end."""
+        if is_asked_to_stop(self._store.scratch):
+            self._session.interrupt()
         if not self._session.cancel.is_set():
             self._queue_unheld()
             for name in [name for name in self._waiting if not self._store.is_claimed(self._misses[name].key)]:
@@ -140,9 +143,12 @@ class Misses:
     def _execute(self, miss: _Miss) -> Execution:
         """On a worker's thread. An open task may have changed the world, so it is never run again unasked."""
         name, cancel = miss.task.name, self._session.cancel
-        execute = partial(
-            self._executor.execute, miss.work, Terms(on_failing_test=partial(self._observer.test_failed, name))
-        )
+
+        def execute() -> Execution:
+            with closing(LiveLog(self._store.scratch, name, miss.reasons)) as live:
+                terms = Terms(on_failing_test=partial(self._observer.test_failed, name), on_log=live.write)
+                return self._executor.execute(miss.work, terms)
+
         for pause_s in _MACHINE_PAUSES_S if miss.task.recipe.level != "open" else ():
             try:
                 execution = execute()

@@ -1,5 +1,6 @@
 """A driver whose tasks go into a run's history."""
 
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,14 @@ class Recorded(Driver):
         self._fail_fast = fail_fast
         self._latest = lookup.latest
         self._quarantine = project.quarantine if project.has_quarantine else None
+        self._planned_at = time.time()
+        self._emitters: dict[str, str] = {}
+
+    def save_graph(self) -> None:
+        graph = {name: task.deps for name, task in self._tasks.items()}
+        graph |= {name: tuple(dict.fromkeys((*graph[name], emitter))) for name, emitter in self._emitters.items()}
+        with self._session.store.db.transaction():
+            self._session.store.history.set_graph(self.record, graph, self._planned_at)
 
     def blamed(self, tasks: list[TaskRun], *, may_run: bool) -> list[TaskRun]:
         if not (failed := [task for task in tasks if task.failure_kind and task.verdict != "machine"]):
@@ -46,7 +55,13 @@ class Recorded(Driver):
         return list(by_name.values())
 
     def _grow(self, emitter: Task, outputs: Digest) -> dict[str, Task]:
-        return self._selected.grow(emitter, outputs)
+        new = self._selected.grow(emitter, outputs)
+        self._emitters |= {name: emitter.name for name in new if name not in self._project.definitions.tasks}
+        self._grown()
+        return new
+
+    def _grown(self) -> None:
+        self.save_graph()
 
     def _quarantine_for(self, name: str) -> "Quarantine | None":
         return self._quarantine

@@ -46,6 +46,7 @@ def run(
     lookup = Lookup(project, selected.targets if rerun else frozenset(), selected.passes_at_base)
     record = store.history.begin(session.checkout, store.session, project.commit, project.tree, targets)
     driver = Recorded(selected, lookup, record, jobs, fail_fast=fail_fast)
+    driver.save_graph()
     session.observer.began(record.id)
     with signals_cancel(session):
         try:

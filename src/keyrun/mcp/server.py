@@ -14,6 +14,7 @@ from mcp.types import CallToolResult
 from pydantic import Field
 
 from keyrun.client import preflight
+from keyrun.local.background import BackgroundRun
 from keyrun.local.explain import explain
 from keyrun.local.failures import failed_log, failures
 from keyrun.local.history import find_run, show_run
@@ -41,7 +42,6 @@ from keyrun.mcp.common import (
     paged_tasks,
 )
 from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
-from keyrun.mcp.runs import BackgroundRun
 from keyrun.mcp.served import ServedTools
 from keyrun.model.observer import Observer
 from keyrun.model.plain import plain

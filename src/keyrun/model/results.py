@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 
 from keyrun.model.ids import Digest, Key
 from keyrun.model.task import Task
+from keyrun.model.units import MIB
 
 Status = Literal["QUEUED", "RUNNING", "HELD", "PASSED", "FAILED", "SKIPPED", "CANCELED"]
 UNFINISHED: tuple[Status, ...] = ("QUEUED", "RUNNING", "HELD")
+RUN_STATUSES: tuple[Status, ...] = (*UNFINISHED, "PASSED", "FAILED", "CANCELED")
 Source = Literal["hit", "joined", "ran"]
 Verdict = Literal["passed", "code", "flaky", "pre_existing", "machine", "never_ran", "canceled"]
 FailureKind = Literal[
@@ -30,6 +32,8 @@ ReasonKind = Literal[
 
 UNPINNED_REUSE_S = 24 * 3600
 """How long a pass holds that fetched something which no checksum in its inputs pins."""
+LIVE_LOG_SIZE = 16 * MIB
+"""How much of a log can be seen before its task has ended."""
 
 
 class Reason(NamedTuple):
@@ -120,6 +124,14 @@ class TaskRun(NamedTuple):
     execution: str | None = None
     outputs: Digest | None = None
     duration_s: float | None = None
+
+
+class ActiveTask(NamedTuple):
+    task: str
+    status: Status
+    detail: str
+    """The worker that has it, or what it waits for."""
+    reasons: tuple[Reason, ...]
 
 
 class Blame(NamedTuple):

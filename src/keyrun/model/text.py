@@ -3,8 +3,14 @@
 import re
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """File names and logs must not be able to drive the terminal."""
     return _ESCAPES.sub("", text)
+
+
+def escaped(text: str) -> str:
+    """For a page: controls, the marks that reorder text, and bytes that are not UTF-8, each spelled out."""
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)

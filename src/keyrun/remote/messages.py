@@ -8,10 +8,6 @@ from keyrun.model.ids import Digest
 from keyrun.model.results import Execution
 from keyrun.model.task import Kind
 from keyrun.model.trust import Origin
-from keyrun.model.units import MIB
-
-LIVE_LOG_SIZE = 16 * MIB
-"""So much of a log can be read while its task runs."""
 
 Purpose = Literal["execute", "repeat", "search"]
 """A repeat is an audit's, with no caches. A search looks for forgotten inputs."""

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keyrun.db.protocol import Records
-from keyrun.model.ids import GitId, Key
-from keyrun.model.results import Blame, Reason, Status, TaskRun
+from keyrun.db.protocol import Records, marks
+from keyrun.model.ids import GitId, Key, digest_of
+from keyrun.model.results import Blame, Reason, Status, TaskRun, Verdict
 from keyrun.model.task import Kind
 from keyrun.store.results import decode_column
 
@@ -65,6 +65,15 @@ class History:
         (number,) = self._db.execute("SELECT number FROM runs WHERE id = ?", (run_id,)).fetchone()
         return RunRecord(number, run_id, commit, tree, list(targets), "RUNNING", None, now, None)
 
+    def set_graph(self, run: RunRecord, graph: Mapping[str, Sequence[str]], planned_at: float) -> None:
+        """In a transaction. The first `planned_at` stays."""
+        text = json.dumps(graph, separators=(",", ":"))
+        digest = digest_of(text.encode())
+        if not self._db.execute("SELECT 1 FROM graphs WHERE id = ?", (digest,)).fetchall():
+            self._db.execute("INSERT INTO graphs VALUES (?, ?)", (digest, text))
+        query = "UPDATE runs SET graph = ?, planned_at = coalesce(planned_at, ?) WHERE number = ?"
+        self._db.execute(query, (digest, planned_at, run.number))
+
     def add_tasks(self, run: RunRecord, tasks: Sequence[TaskRun]) -> None:
         self._db.executemany(
             f"""INSERT INTO run_tasks (run, {_TASK_COLUMNS}) VALUES (?{", ?" * len(TaskRun._fields)})
@@ -98,6 +107,7 @@ class History:
                 )
                 self._db.execute("DELETE FROM run_tasks WHERE run = ?", (number,))
                 self._db.execute("DELETE FROM runs WHERE number = ?", (number,))
+                self._db.execute("DELETE FROM graphs WHERE id NOT IN (SELECT graph FROM runs WHERE graph IS NOT NULL)")
 
     def latest(self, checkout: str) -> dict[str, Latest]:
         query = "SELECT task, key, failed, duration_s FROM latest_tasks WHERE checkout = ?"
@@ -122,11 +132,16 @@ class History:
     def tasks(self, run: RunRecord, *, with_hits: bool = True) -> dict[str, TaskRun]:
         which = "run = ?" if with_hits else "run = ? AND coalesce(source, '') != 'hit'"
         rows = self._db.execute(f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE {which} ORDER BY task", (run.number,))
-        return {task.task: task for task in map(_task, rows)}
+        return {task.task: task for task in map(task_from, rows)}
 
-    def task(self, run: RunRecord, name: str) -> TaskRun:
+    def with_verdicts(self, run: RunRecord, verdicts: Sequence[Verdict]) -> list[TaskRun]:
+        query = f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ? AND verdict IN ({marks(verdicts)})"
+        return sorted(map(task_from, self._db.execute(query, (run.number, *verdicts))))
+
+    def task(self, run: RunRecord, name: str) -> TaskRun | None:
         query = f"SELECT {_TASK_COLUMNS} FROM run_tasks WHERE run = ? AND task = ?"
-        return _task(self._db.execute(query, (run.number, name)).fetchone())
+        row = self._db.execute(query, (run.number, name)).fetchone()
+        return task_from(row) if row else None
 
     def set_blame(self, run: RunRecord, task: str, blame: Blame) -> None:
         query = "UPDATE run_tasks SET blame = ? WHERE run = ? AND task = ?"
@@ -151,7 +166,7 @@ class History:
         return RunRecord(number, run_id, commit, tree, decode_column(targets), status, counts, started_at, duration_s)
 
 
-def _task(row: tuple[Any, ...]) -> TaskRun:
+def task_from(row: tuple[Any, ...]) -> TaskRun:
     reasons = tuple(Reason(*reason) for reason in decode_column(row[_REASONS] or "[]"))
     task = TaskRun(*row)
     return task._replace(reasons=reasons, flaky=bool(task.flaky))

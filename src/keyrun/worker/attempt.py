@@ -12,10 +12,11 @@ from keyrun.execute.search import Search, lacking_inputs
 from keyrun.execute.terms import Terms
 from keyrun.model.errors import PASSING_FAULTS, Canceled, KeyrunError, MachineError
 from keyrun.model.plain import plain, revive
+from keyrun.model.results import LIVE_LOG_SIZE
 from keyrun.model.units import MIB
 from keyrun.remote.client import Client, Unreachable
 from keyrun.remote.inputs import Inputs
-from keyrun.remote.messages import LIVE_LOG_SIZE, Assignment, Started
+from keyrun.remote.messages import Assignment, Started
 from keyrun.remote.transfer import Shelf, upload
 from keyrun.signing.dsse import Signer
 from keyrun.store.disk import as_machine_error

@@ -6,9 +6,21 @@ from fastapi import Query
 from pydantic import Field
 
 from keyrun.admission.budgets import Account, AccountKind, Period
-from keyrun.api.routing import About, Body, LongText, OwnUrl, RepoName, Routes, Text, TheCaller, TheHub, Url
+from keyrun.api.routing import About, Body, Dollars, LongText, OwnUrl, RepoName, Routes, Text, TheCaller, TheHub, Url
+from keyrun.auth import people
 from keyrun.auth.roles import Role
-from keyrun.ci import access, expiry, external, github_setup, repositories, secret_bindings, spending, values
+from keyrun.ci import (
+    access,
+    budget_preview,
+    expiry,
+    external,
+    github_setup,
+    invitations,
+    repositories,
+    secret_bindings,
+    spending,
+    values,
+)
 from keyrun.ci.revoking import revoke_token as revoke
 
 routes = Routes("administration")
@@ -157,6 +169,31 @@ def show_budgets(hub: TheHub, caller: TheCaller, which: About) -> values.Budgets
 @routes("PUT /budgets", "administer")
 def set_budget(hub: TheHub, caller: TheCaller, new: NewBudget) -> values.Budgets:
     return spending.set_budget(hub, caller, Account(new.kind, new.name), new.period, new.usd)
+
+
+@routes("GET /budgets/preview", "administer")
+def preview_budget(
+    hub: TheHub, caller: TheCaller, kind: AccountKind, name: Text, period: Period, usd: Dollars | None = None
+) -> values.BudgetPreview:
+    """What this cap would release. With no `usd`, what taking the budget away would."""
+    return budget_preview.preview(hub, caller, Account(kind, name), period, usd)
+
+
+@routes("GET /sign-ins", "administer")
+def list_sign_ins(hub: TheHub, caller: TheCaller) -> values.SignIns:
+    """People's sessions in the console, and links that have not been used."""
+    return invitations.list_sign_ins(hub, caller)
+
+
+@routes("DELETE /sign-ins/{sign_in}", "administer")
+def end_sign_in(hub: TheHub, caller: TheCaller, sign_in: Text) -> values.Done:
+    people.end(hub.db, caller, hub.config.sign_in, sign_in)
+    return values.Done()
+
+
+@routes("GET /settings", "administer")
+def server_settings(hub: TheHub, caller: TheCaller) -> values.ServerSettings:
+    return invitations.server_settings(hub, caller)
 
 
 @routes("GET /workers", "read")

@@ -1,8 +1,5 @@
 """Whether the server is well."""
 
-from dataclasses import dataclass
-from importlib.metadata import version
-
 from fastapi import Request
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
@@ -11,18 +8,6 @@ from keyrun.api.routing import Routes, TheCaller, TheHub
 from keyrun.ci.values import Done
 
 routes = Routes("health", prefix="")
-
-
-@dataclass(frozen=True)
-class Welcome:
-    name: str
-    version: str
-    openapi: str
-
-
-@routes("GET /", None, is_public=True)
-def welcome() -> Welcome:
-    return Welcome("keyrun", version("keyrun"), "/api/v1/openapi.json")
 
 
 @routes("GET /healthz", None, is_public=True)

@@ -14,6 +14,7 @@ from keyrun.ci.repositories import find_repo
 from keyrun.ci.values import ServerRunDetail, ServerRuns, SharedHistory
 from keyrun.local.plan import Plan
 from keyrun.model.ids import GitId
+from keyrun.model.results import Status
 
 routes = Routes("runs")
 
@@ -59,11 +60,14 @@ def list_runs(
     caller: TheCaller,
     repo: Text | None = None,
     pull_request: Number | None = None,
+    branch: Annotated[Text | None, Query(description="With the pull requests that come from it.")] = None,
+    author: Text | None = None,
+    status: Status | None = None,
     before: Annotated[Text | None, Query(description="The last run of the previous page.")] = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 50,
 ) -> ServerRuns:
     """The newest first."""
-    return runs.list_runs(hub, caller, repo, pull_request, before, limit)
+    return runs.list_runs(hub, caller, runs.Filter(repo, pull_request, branch, author, status), before, limit)
 
 
 @routes("GET /runs/{run}", "read")

@@ -1,4 +1,4 @@
-"""The engine's tables at format version 3, and the server's own."""
+"""The engine's tables at format version 4, and the server's own."""
 
 from keyrun.db.schema import MIGRATIONS
 from keyrun.db.upgrade import run_script
@@ -31,6 +31,18 @@ _SERVER = """
         created_at REAL NOT NULL,
         expires_at REAL,
         revoked_at REAL
+    );
+    CREATE TABLE sign_ins (
+        id TEXT PRIMARY KEY,
+        hash TEXT NOT NULL UNIQUE,
+        is_link INTEGER NOT NULL,
+        person TEXT NOT NULL,
+        name TEXT NOT NULL,
+        provider TEXT,
+        role TEXT,
+        claims TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        expires_at REAL NOT NULL
     );
     CREATE TABLE secrets (
         repository TEXT NOT NULL,
@@ -227,7 +239,6 @@ _SERVER = """
         repositories TEXT,
         is_revoked INTEGER NOT NULL
     );
-    ALTER TABLE executions ADD COLUMN worker TEXT;
     CREATE INDEX executions_by_worker ON executions (worker);
     CREATE INDEX results_by_execution ON results (execution);
 
@@ -254,5 +265,5 @@ _SERVER = """
 
 
 def upgrade() -> None:
-    for script in (*MIGRATIONS[:3], _SERVER):
+    for script in (*MIGRATIONS[:4], _SERVER):
         run_script(script)

@@ -1,4 +1,4 @@
-"""Runs that go on in the background while the server answers."""
+"""Runs that go on in the background while a front answers."""
 
 import threading
 from collections.abc import Callable, Sequence

@@ -1,0 +1,1 @@
+"""The pages that a server, or `keyrun console`, shows in a browser."""

@@ -1,0 +1,88 @@
+"""Templates, and how values are written in them. Whatever a template prints is text, unless it is a part's markup."""
+
+import json
+import math
+import re
+import time
+from datetime import datetime
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from keyrun.admission.prices import dollars
+from keyrun.console import assets, drawing
+from keyrun.console.colours import coloured
+from keyrun.model import wording
+from keyrun.model.text import escaped
+from keyrun.model.units import format_duration, format_size
+
+_AGES = ((86_400, "day"), (3600, "hour"), (60, "minute"))
+
+
+def render(template: str, **values: Any) -> str:
+    return _ENVIRONMENT.get_template(f"{template}.html").render(values)
+
+
+def _as_text(value: object) -> object:
+    return escaped(value) if type(value) is str else "" if value is None else value
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours}h{minutes}m" if hours else format_duration(seconds) if seconds else "0s"
+
+
+def _dollars(amount: float | None) -> str:
+    if amount is None:
+        return ""
+    return dollars(amount if amount >= 1 or not amount else round(amount, 2 - math.floor(math.log10(abs(amount)))))
+
+
+def _ago(timestamp: str | None) -> Markup:
+    if timestamp is None:
+        return Markup()
+    age = time.time() - datetime.fromisoformat(timestamp).timestamp()
+    span = next((wording.counted(int(abs(age) / size + 0.25), unit) for size, unit in _AGES if abs(age) >= size), None)
+    said = "just now" if span is None else f"{span} ago" if age > 0 else f"in {span}"
+    return Markup('<time datetime="{0}" title="{0}">{1}</time>').format(timestamp, said)
+
+
+def _ref(ref: str) -> str:
+    if pull := re.fullmatch(r"refs/pull/(\d+)/head", ref):
+        return f"#{pull[1]}"
+    return "a remote run" if ref.startswith("refs/keyrun/") else ref.removeprefix("refs/heads/")
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{100 * part / whole if whole else 0:.2f}%"
+
+
+def _rate(rate: float | None) -> str:
+    """It is 100% only if it is all."""
+    return "" if rate is None else f"{math.floor(round(rate * 1000, 6)) / 10:g}%"
+
+
+_ENVIRONMENT = Environment(
+    loader=PackageLoader("keyrun.console"), autoescape=True, undefined=StrictUndefined, finalize=_as_text,
+    trim_blocks=True, lstrip_blocks=True, auto_reload=False,
+)  # fmt: skip
+_ENVIRONMENT.filters |= {
+    "ago": _ago,
+    "coloured": coloured,
+    "command": wording.command,
+    "counted": lambda number, noun, plural=None: f"{number:,} {noun if number == 1 else plural or f'{noun}s'}",
+    "dollars": _dollars,
+    "duration": _duration,
+    "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    "number": "{:,}".format,
+    "rate": _rate,
+    "reason": wording.reason,
+    "ref": _ref,
+    "sentence": lambda text: text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else "."),
+    "share": _share,
+    "size": format_size,
+}
+_ENVIRONMENT.globals |= {"asset": assets.address, "draw": drawing.draw}

@@ -1,0 +1,78 @@
+"""The hit rate day by day, and what caused the misses."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from keyrun.local.history import timestamp
+from keyrun.model.results import ReasonKind
+from keyrun.store.courses import Among, Courses
+
+_DAY_S = 24 * 3600
+_INPUTS_LISTED = 25
+
+
+class Day(NamedTuple):
+    day: str
+    runs: int
+    hit: int
+    joined: int
+    ran: int
+    hit_rate: float | None
+    """Hits among the tasks that got a result."""
+
+
+class Cause(NamedTuple):
+    name: str
+    misses: int
+    seconds: float
+    """What those misses took. One with several causes counts for each."""
+
+
+@dataclass(frozen=True)
+class HitRate:
+    hit_rate: float | None
+    days: list[Day]
+    misses_read: int
+    """How many of the newest misses the causes come from."""
+    inputs: list[Cause]
+    kinds: list[Cause]
+
+
+def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
+    """Days are in UTC, and the last is today."""
+    today = int(time.time() // _DAY_S)
+    by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
+    since = min(by_day) * _DAY_S
+    for started_at, counts in courses.counts_since(among, since):
+        by_day[min(today, int(started_at // _DAY_S))].update(counts, runs=1)
+    inputs, kinds, read = _Tally(), _Tally(), 0
+    for reasons, seconds in courses.misses_since(among, since):
+        inputs.add({reason.name for reason in reasons if reason.kind == "input"}, seconds)
+        kinds.add({reason.kind for reason in reasons}, seconds)
+        read += 1
+    listed = [
+        Day(timestamp(day * _DAY_S)[:10], each["runs"], each["hit"], each["joined"], each["ran"], _rate(each))
+        for day, each in by_day.items()
+    ]
+    return HitRate(_rate(sum(by_day.values(), Counter())), listed, read, inputs.most(_INPUTS_LISTED), kinds.most(None))
+
+
+def _rate(counts: Counter[str]) -> float | None:
+    results = counts["hit"] + counts["joined"] + counts["ran"]
+    return round(counts["hit"] / results, 4) if results else None
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._causes: dict[str, tuple[int, float]] = {}
+
+    def add(self, names: set[str] | set[ReasonKind], seconds: float) -> None:
+        for name in names:
+            misses, before = self._causes.get(name, (0, 0))
+            self._causes[name] = misses + 1, before + seconds
+
+    def most(self, limit: int | None) -> list[Cause]:
+        causes = (Cause(name, misses, round(seconds, 3)) for name, (misses, seconds) in self._causes.items())
+        return sorted(causes, key=lambda cause: (-cause.misses, -cause.seconds, cause.name))[:limit]
