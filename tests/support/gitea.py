@@ -51,7 +51,7 @@ class Gitea:
     def __init__(self, port, client):
         self.url = f"http://127.0.0.1:{port}"
         self._client = client
-        self._password = secrets.token_hex(16)
+        self.password = secrets.token_hex(16)
         self._tokens = {}
         self._lock = threading.Lock()
 
@@ -59,11 +59,11 @@ class Gitea:
         """The token of an ordinary user, who is made on first use."""
         with self._lock:
             if name not in self._tokens:
-                account = {"username": name, "email": f"{name}@example.invalid", "password": self._password}
+                account = {"username": name, "email": f"{name}@example.invalid", "password": self.password}
                 account["must_change_password"] = False
-                self._call("POST", "/admin/users", None, account, auth=("keeper", self._password))
+                self._call("POST", "/admin/users", None, account, auth=("keeper", self.password))
                 wanted = {"name": "tests", "scopes": ["all"]}
-                made = self._call("POST", f"/users/{name}/tokens", None, wanted, auth=(name, self._password))
+                made = self._call("POST", f"/users/{name}/tokens", None, wanted, auth=(name, self.password))
                 self._tokens[name] = made["sha1"]
             return self._tokens[name]
 
@@ -98,7 +98,7 @@ def gitea(folder, more_settings=""):
     env = {"PATH": os.environ["PATH"], "HOME": str(folder), "USER": "git"}
     with loopback_client() as client:
         server = Gitea(port, client)
-        keeper = ["--username", "keeper", "--password", server._password, "--email", "keeper@example.invalid"]
+        keeper = ["--username", "keeper", "--password", server.password, "--email", "keeper@example.invalid"]
         for arguments in (["migrate"], ["admin", "user", "create", *keeper, "--admin", "--must-change-password=false"]):
             done = subprocess.run([*command, *arguments], env=env, cwd=folder, capture_output=True, text=True)
             assert done.returncode == 0, done.stdout + done.stderr

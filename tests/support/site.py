@@ -49,8 +49,8 @@ class Process:
 
 
 class Server(Process):
-    def __init__(self, folder, env, settings):
-        self.url = f"http://127.0.0.1:{free_port()}"
+    def __init__(self, folder, env, settings, port=None):
+        self.url = f"http://127.0.0.1:{port or free_port()}"
         super().__init__(folder, env, "serve", "--listen", self.url.removeprefix("http://"))
         self.home.mkdir(exist_ok=True)
         (self.home / "keyrun.toml").write_text(tomli_w.dumps(settings))

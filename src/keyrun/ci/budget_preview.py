@@ -1,13 +1,14 @@
 """What a change to a budget would release. Nothing is changed."""
 
 from collections import Counter
+from typing import NamedTuple
 
 from keyrun.admission.budgets import EACH, Account, Budget, Ledger, Period
 from keyrun.admission.lanes import LANES
 from keyrun.admission.prices import nano, usd
 from keyrun.auth.roles import Caller
 from keyrun.ci import ledger
-from keyrun.ci.holds import NEXT_ESTIMATE, budget_named
+from keyrun.ci.holds import NEXT_WANT, budget_named
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, RUNS, RunRow
 from keyrun.ci.spending import require_say_over
@@ -16,53 +17,68 @@ from keyrun.ci.values import BudgetPreview, Release
 _LISTED = 200
 
 
+class _Work(NamedTuple):
+    """A branch's run and its pull request's share their executions, which are paid for once."""
+
+    runs: list[RunRow]
+    bound: list[Account]
+    """Those of its accounts that the changed cap is for."""
+    first: int
+    whole: int
+
+
 def preview(hub: Hub, caller: Caller, account: Account, period: Period, cap_usd: float | None) -> BudgetPreview:
     """By estimates. As in the queue, each run gets its next task before any gets the rest."""
     require_say_over(hub, caller, account)
-    db, debits = hub.db, Counter[Account]()
-    with db.snapshot():
-        budgets = [each for each in ledger.budgets(db) if (each.account, each.period) != (account, period)]
-        own_caps = {each.account for each in budgets if each.period == period}
-
-        def bound(run: RunRow) -> list[Account]:
-            if account.name != EACH:
-                return [each for each in run.accounts if each == account]
-            return [each for each in run.accounts if each.kind == account.kind and each not in own_caps]
-
-        nexts = dict(db.execute(f"SELECT id, ({NEXT_ESTIMATE}) FROM runs WHERE status = 'HELD'"))
-        held = [r for r in RUNS.select(db, "status = 'HELD'") if r.held and r.held.reason == "budget" and bound(r)]
-        held.sort(key=lambda run: (LANES.index(run.lane), run.number))
-        first = {run.id: nexts[run.id] or 0 for run in held}
-        whole = {run.id: max(run.remaining, first[run.id]) for run in held}
-        now = ledger.open_ledger(db)
+    debits, needs, listed = Counter[Account](), Counter[Account](), list[Release]()
+    with hub.db.snapshot():
+        now = ledger.open_ledger(hub.db)
+        budgets = [each for each in ledger.budgets(hub.db) if (each.account, each.period) != (account, period)]
+        held = _held_by(hub, account, {each.account for each in budgets if each.period == period})
         budgets += [] if cap_usd is None else [Budget(account, period, nano(cap_usd))]
+        released = spent = 0
 
-        def debit(run: RunRow, amount: int) -> str | None:
+        def debit(work: _Work, amount: int) -> str | None:
             """Returns the budget that is short."""
+            nonlocal spent
             book = Ledger(budgets, lambda each, its_period: now.spent(each, its_period) + debits[each])
-            if short := book.shortfall(run.accounts, amount):
+            if short := book.shortfall(work.runs[0].accounts, amount):
                 return budget_named(short)
-            debits.update(dict.fromkeys(run.accounts, amount))
+            debits.update(dict.fromkeys(work.runs[0].accounts, amount))
+            spent += amount
             return None
 
-        stays = {run.id: debit(run, first[run.id]) for run in held}
-        stops = {run.id: stays[run.id] or debit(run, whole[run.id] - first[run.id]) for run in held}
-        needs = Counter[Account]()
-        for run in held:
-            needs.update(dict.fromkeys(bound(run), whole[run.id]))
-        enough = max((now.spent(each, period) + amount for each, amount in needs.items()), default=None)
-        runs = [
-            Release(
-                run.id, run.repository, CHANGES.get(db, run.change).ref,
-                "held" if stays[run.id] else "partly" if stops[run.id] else "released",
-                usd(whole[run.id]), stops[run.id],
-            )
-            for run in held[:_LISTED]
-        ]  # fmt: skip
-        cap, spent = now.cap(account, period), None if account.name == EACH else usd(now.spent(account, period))
-    released = sum(not why for why in stays.values())
+        for work, stays in [(work, debit(work, work.first)) for work in held]:
+            stops = stays or debit(work, work.whole - work.first)
+            needs.update(dict.fromkeys(work.bound, work.whole))
+            released += 0 if stays else len(work.runs)
+            for run in work.runs[: _LISTED - len(listed)]:
+                about = run.id, run.repository, CHANGES.get(hub.db, run.change).ref
+                listed.append(
+                    Release(*about, "held" if stays else "partly" if stops else "released", usd(work.whole), stops)
+                )
+        enough = max((usd(now.spent(each, period) + amount) for each, amount in needs.items()), default=None)
+        cap, used = now.cap(account, period), None if account.name == EACH else usd(now.spent(account, period))
     return BudgetPreview(
-        *account, period, None if cap is None else usd(cap), cap_usd, spent, None if enough is None else usd(enough),
-        len(held), released, usd(sum(whole[run] if not stops[run] else first[run] for run in stays if not stays[run])),
-        runs,
+        *account, period, None if cap is None else usd(cap), cap_usd, used, enough,
+        sum(len(work.runs) for work in held), released, usd(spent), listed,
     )  # fmt: skip
+
+
+def _held_by(hub: Hub, account: Account, with_own_caps: set[Account]) -> list[_Work]:
+    """In the order of the queue."""
+    query = f"SELECT id, (SELECT job {NEXT_WANT}), (SELECT estimate {NEXT_WANT}) FROM runs WHERE status = 'HELD'"
+    nexts = {run: (job, estimate or 0) for run, job, estimate in hub.db.execute(query)}
+    found: dict[object, _Work] = {}
+    for run in sorted(RUNS.select(hub.db, "status = 'HELD'"), key=lambda run: (LANES.index(run.lane), run.number)):
+        is_for_each = account.name == EACH
+        bound = [
+            a
+            for a in run.accounts
+            if a == account or (is_for_each and a.kind == account.kind and a not in with_own_caps)
+        ]
+        if bound and run.held and run.held.reason == "budget":
+            job, first = nexts[run.id]
+            work = _Work([], bound, first, max(run.remaining, first))
+            found.setdefault((job or run.id, run.commit_id, work.whole, run.accounts), work).runs.append(run)
+    return list(found.values())

@@ -9,8 +9,8 @@ from keyrun.ci.ledger import budgets, open_ledger
 from keyrun.ci.rows import CHANGES, IS_UNFINISHED, RUNS, RunRow
 from keyrun.ci.values import BudgetName, Hold
 
-NEXT_ESTIMATE = """SELECT estimate FROM wants JOIN jobs ON jobs.id = job
-                   WHERE run = runs.id AND state = 'queued' ORDER BY rank, wants.number LIMIT 1"""
+NEXT_WANT = """FROM wants JOIN jobs ON jobs.id = job
+               WHERE run = runs.id AND state = 'queued' ORDER BY rank, wants.number LIMIT 1"""
 _IS_RUNNING = "EXISTS (SELECT 1 FROM wants JOIN jobs ON jobs.id = job WHERE run = runs.id AND state = 'leased')"
 _HAS_RUN = "EXISTS (SELECT 1 FROM leases WHERE run = runs.id)"
 
@@ -19,7 +19,7 @@ def refresh_holds(hub: Hub, run_id: str | None = None) -> None:
     """In a transaction. A run is held when nothing runs for it, and its next task does not fit a budget."""
     which, values = (f"{IS_UNFINISHED} AND id = ?", [run_id]) if run_id else (IS_UNFINISHED, [])
     which += "" if run_id or budgets(hub.db) else " AND status = 'HELD'"
-    query = f"SELECT id, ({NEXT_ESTIMATE}), {_IS_RUNNING}, {_HAS_RUN} FROM runs WHERE {which}"
+    query = f"SELECT id, (SELECT estimate {NEXT_WANT}), {_IS_RUNNING}, {_HAS_RUN} FROM runs WHERE {which}"
     states, ledger = {row[0]: row[1:] for row in hub.db.execute(query, values)}, open_ledger(hub.db)
     for run in RUNS.select(hub.db, which, *values):
         if run.request.kind == "external" or (run.held and run.held.reason == "approval"):

@@ -50,23 +50,24 @@ def _waiting_in(hub: Hub, moment: "_Moment", lane: Lane, repositories: list[str]
     queued = "run = {} AND EXISTS (SELECT 1 FROM jobs WHERE jobs.id = job AND state = 'queued')"
     waits = f"status != 'RUNNING' OR EXISTS (SELECT 1 FROM wants WHERE {queued.format('runs.id')})"
     condition = f"{IS_UNFINISHED} AND lane = ? AND repository IN ({marks(repositories)}) AND ({waits})"
-    found: list[WaitingTask] = []
-    for run in RUNS.select(hub.db, f"{condition} ORDER BY number LIMIT {_LISTED}", lane, *repositories):
+    found: dict[str, WaitingTask] = {}
+    for run in RUNS.select(hub.db, f"{condition} ORDER BY number LIMIT {2 * _LISTED}", lane, *repositories):
         if not (room := _LISTED - len(found)):
             break
         change = CHANGES.get(hub.db, run.change)
         about = run.id, run.repository, change.ref, change.author
         wants = WANTS.select(hub.db, f"{queued.format('?')} ORDER BY rank, number LIMIT ?", run.id, room)
         for want in wants:
-            job = JOBS.get(hub.db, want.job)
-            found.append(
-                WaitingTask(*about, want.task, *moment.why_it_waits(run, want, job), timestamp(job.created_at))
-            )
+            job, known = JOBS.get(hub.db, want.job), found.get(want.job)
+            own = WaitingTask(*about, want.task, *moment.why_it_waits(run, want, job), timestamp(job.created_at))
+            # A run that is not held will pay for it.
+            shown = own if known is None or (known.status, own.status) == ("HELD", "QUEUED") else known
+            found[job.id] = shown._replace(other_runs=known.other_runs + 1 if known else 0)
         if not wants:
             what = "another CI system" if run.request.kind == "external" else "the server to plan it"
             why = run.held.message if run.held else f"waiting for {what}"
-            found.append(WaitingTask(*about, None, run.status, why, timestamp(run.started_at)))
-    return found
+            found[run.id] = WaitingTask(*about, None, run.status, why, timestamp(run.started_at))
+    return list(found.values())
 
 
 class _Moment:

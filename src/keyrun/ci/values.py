@@ -272,6 +272,8 @@ class WaitingTask(NamedTuple):
     status: Status
     why: str
     since: str
+    other_runs: int = 0
+    """That wait for the same execution."""
 
 
 class LaneQueue(NamedTuple):

@@ -19,17 +19,23 @@ def coloured(lines: Iterable[Line]) -> Iterator[tuple[Line, Markup]]:
     decoder, classes = AnsiDecoder(), ""
     for line in lines:
         parts: list[Markup] = []
-        for position, piece in enumerate(_COLOUR.split(line.text.rstrip("\r"))):
+        is_back_at_start = False
+        for position, piece in enumerate(_COLOUR.split(line.text)):
             if position % 2:
                 decoder.decode_line(piece if piece != "\x1b[m" else "\x1b[0m")
                 classes = _classes(decoder.style)
                 continue
-            _, is_overwritten, kept = piece.rpartition("\r")
-            if is_overwritten and kept:
-                parts.clear()
-            if text := escaped(printable(kept or piece)):
-                parts.append(Markup('<span class="{}">{}</span>').format(classes, text) if classes else escape(text))
+            for returns, stretch in enumerate(piece.split("\r")):
+                is_back_at_start |= returns > 0
+                if text := escaped(printable(stretch)):
+                    if is_back_at_start:
+                        parts, is_back_at_start = [], False
+                    parts.append(_span(classes, text))
         yield line, Markup().join(parts)
+
+
+def _span(classes: str, text: str) -> Markup:
+    return Markup('<span class="{}">{}</span>').format(classes, text) if classes else escape(text)
 
 
 def _classes(style: Style) -> str:

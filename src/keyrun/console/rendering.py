@@ -5,6 +5,7 @@ import math
 import re
 import time
 from datetime import datetime
+from itertools import cycle
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -50,6 +51,18 @@ def _ago(timestamp: str | None) -> Markup:
     return Markup('<time datetime="{0}" title="{0}">{1}</time>').format(timestamp, said)
 
 
+def _labelled(rows: Markup, headings: list[str]) -> Markup:
+    """On a phone a row wraps, so each cell carries its heading."""
+    labels = cycle("" if each[0] == "." else Markup(' data-label="{}"').format(each.lstrip(">")) for each in headings)
+    return Markup(re.sub(r"<td\b", lambda _: f"<td{next(labels)}", str(rows)))
+
+
+def _prose(text: str) -> Markup:
+    """keyrun's messages put commands between backticks."""
+    pieces = enumerate(re.split(r"`([^`]+)`", escaped(text)))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in pieces)
+
+
 def _ref(ref: str) -> str:
     if pull := re.fullmatch(r"refs/pull/(\d+)/head", ref):
         return f"#{pull[1]}"
@@ -77,7 +90,9 @@ _ENVIRONMENT.filters |= {
     "dollars": _dollars,
     "duration": _duration,
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
+    "labelled": _labelled,
     "number": "{:,}".format,
+    "prose": _prose,
     "rate": _rate,
     "reason": wording.reason,
     "ref": _ref,

@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,8 +15,11 @@ from keyrun.local.history import execution_of, find_task, timestamp
 from keyrun.local.logs import UNTRUSTED
 from keyrun.local.overview import TaskRow, task_row
 from keyrun.local.view import RunView
+from keyrun.model.errors import KeyrunError
 from keyrun.model.ids import GitId, Key
-from keyrun.model.results import ActiveTask, Source, Status, Verdict
+from keyrun.model.results import ActiveTask, Reason, Source, Status, Verdict
+from keyrun.plan.manifest import Manifest
+from keyrun.plan.reasons import changed_files
 from keyrun.store.blobs import BadBlob
 from keyrun.store.courses import RUNS_SEARCHED, Earlier
 
@@ -82,6 +86,8 @@ class KeyChange:
     differences: list[Difference] | None
     """None if either manifest is no longer stored."""
     truncated: bool = False
+    files: Sequence[Reason] = ()
+    """What differs inside its inputs, of which the manifest names a folder by one ID."""
 
 
 def task_detail(view: RunView, name: str) -> TaskDetail:
@@ -125,9 +131,14 @@ def key_change(view: RunView, name: str) -> KeyChange:
     if key is None or previous is None or previous.key is None:
         return KeyChange(key, None, [])
     with suppress(BadBlob):
-        before, after = (json.loads(view.session.store.blobs.read(each)) for each in (previous.key, key))
+        texts, files = [view.session.store.blobs.read(each) for each in (previous.key, key)], []
+        with suppress(KeyrunError, OSError):  # of several servers, this one may not have fetched the repository
+            files = changed_files(Manifest.decode(texts[0]), Manifest.decode(texts[1]), view.session.objects)
+        before, after = map(json.loads, texts)
         found = _differences("", *({**each["task"], "deps": each["deps"]} for each in (before, after)))
-        return KeyChange(key, _occurrence(view, previous), found[:_MAX_DIFFERENCES], len(found) > _MAX_DIFFERENCES)
+        return KeyChange(
+            key, _occurrence(view, previous), found[:_MAX_DIFFERENCES], len(found) > _MAX_DIFFERENCES, files
+        )
     return KeyChange(key, _occurrence(view, previous), None)
 
 

@@ -2,15 +2,18 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from keyrun.local.history import timestamp
 from keyrun.model.results import ReasonKind
-from keyrun.store.courses import Among, Courses
+from keyrun.store.courses import Among, Courses, Miss
 
 _DAY_S = 24 * 3600
 _INPUTS_LISTED = 25
+_INPUTS_PER_MISS = 100
 
 
 class Day(NamedTuple):
@@ -48,15 +51,30 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
     for started_at, counts in courses.counts_since(among, since):
         by_day[min(today, int(started_at // _DAY_S))].update(counts, runs=1)
     inputs, kinds, read = _Tally(), _Tally(), 0
-    for reasons, seconds in courses.misses_since(among, since):
-        inputs.add({reason.name for reason in reasons if reason.kind == "input"}, seconds)
-        kinds.add({reason.kind for reason in reasons}, seconds)
-        read += 1
+    for misses in courses.misses_since(among, since):
+        for name, changed in _changed_inputs(misses).items():
+            if (miss := misses[name]).source == "ran":
+                inputs.add(changed, miss.duration_s)
+                kinds.add({reason.kind for reason in miss.reasons}, miss.duration_s)
+                read += 1
     listed = [
         Day(timestamp(day * _DAY_S)[:10], each["runs"], each["hit"], each["joined"], each["ran"], _rate(each))
         for day, each in by_day.items()
     ]
     return HitRate(_rate(sum(by_day.values(), Counter())), listed, read, inputs.most(_INPUTS_LISTED), kinds.most(None))
+
+
+def _changed_inputs(misses: Mapping[str, Miss]) -> dict[str, set[str]]:
+    """A task that missed for a dependency's outputs missed for the inputs that changed them."""
+    upstream = {
+        name: [reason.name for reason in miss.reasons if reason.kind == "upstream" and reason.name in misses]
+        for name, miss in misses.items()
+    }
+    found: dict[str, set[str]] = {}
+    for name in TopologicalSorter(upstream).static_order():
+        own = {reason.name for reason in misses[name].reasons if reason.kind == "input"}
+        found[name] = set(sorted(own.union(*(found[dep] for dep in upstream[name])))[:_INPUTS_PER_MISS])
+    return found
 
 
 def _rate(counts: Counter[str]) -> float | None:

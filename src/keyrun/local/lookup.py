@@ -113,6 +113,8 @@ class Lookup:
             return None
         if failed:
             return Reason("failed_before", task.name, "only passes are reused")
+        if self._store.results.look_up([key]):  # another run has made it since it missed
+            return None
         return Reason("evicted", task.name, "its result is no longer stored")
 
     def _lapsed(self, key: Key) -> Reason | None:

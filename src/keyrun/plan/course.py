@@ -32,6 +32,9 @@ class Span(NamedTuple):
 
     task: str
     status: Status
+    source: Source | None
+    duration_s: float
+    """A joined execution may have begun before this run could use it, so its span may be shorter."""
     critical: bool
     ready_s: float
     leased_s: float
@@ -106,10 +109,12 @@ class Course:
 
     def spans(self, limit: int) -> list[Span]:
         chosen = sorted(self._most_telling(self._times, limit), key=lambda name: self._times[name][1])
-        return [
-            Span(name, self._misses[name].status, name in self._critical, *(round(t, 3) for t in self._times[name]))
-            for name in chosen
-        ]
+        spans = []
+        for name in chosen:
+            made, times = self._misses[name], (round(each, 3) for each in self._times[name])
+            took = round(made.duration_s or 0, 3)
+            spans.append(Span(name, made.status, made.source, took, name in self._critical, *times))
+        return spans
 
     def collapsed(self, hits: Container[str], limit: int) -> tuple[list[Node], list[Edge]]:
         """All hits become one node, and so do the tasks past the limit. An edge that others imply is left out."""

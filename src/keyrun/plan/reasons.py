@@ -24,9 +24,7 @@ def differences(
 
     `trees` raises LookupError for a tree that is gone; its folder is then named instead of a file.
     """
-    reasons = list(islice(_inputs(old.inputs, new.inputs, trees), MAX_INPUT_REASONS + 1))
-    if len(reasons) > MAX_INPUT_REASONS:
-        reasons[-1] = reasons[-1]._replace(detail=f"{reasons[-1].detail}; further files are not listed")
+    reasons = changed_files(old, new, trees)
     if not reasons and old.inputs != new.inputs:
         reasons.append(Reason("setting", "inputs", "changed"))
     reasons += _recipe(old.recipe, new.recipe)
@@ -41,6 +39,13 @@ def differences(
     if not upstream and set(old.deps) != set(dep_outputs.values()):
         upstream.append(Reason("setting", "deps", "a dependency's outputs are gone"))
     return reasons + upstream
+
+
+def changed_files(old: Manifest, new: Manifest, trees: TreeReader) -> list[Reason]:
+    reasons = list(islice(_inputs(old.inputs, new.inputs, trees), MAX_INPUT_REASONS + 1))
+    if len(reasons) > MAX_INPUT_REASONS:
+        reasons[-1] = reasons[-1]._replace(detail=f"{reasons[-1].detail}; further files are not listed")
+    return reasons
 
 
 def _recipe(old: Recipe, new: Recipe) -> Iterator[Reason]:

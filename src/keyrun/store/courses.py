@@ -1,6 +1,7 @@
 """Reading how runs went: when each task's result was made, by whom, and why it was not a hit."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from keyrun.db.protocol import Records
@@ -62,6 +63,12 @@ class Earlier(NamedTuple):
     duration_s: float | None
 
 
+class Miss(NamedTuple):
+    source: Source | None
+    reasons: list[Reason]
+    duration_s: float
+
+
 class Courses:
     def __init__(self, db: Records) -> None:
         self._db = db
@@ -107,13 +114,16 @@ class Courses:
         query = f"SELECT started_at, counts FROM runs WHERE {among.column} = ? AND started_at >= ?"
         return ((at, decode_column(counts)) for at, counts in self._db.execute(query, (among.value, since)) if counts)
 
-    def misses_since(self, among: Among, since: float) -> Iterator[tuple[list[Reason], float]]:
-        """The newest ones that were executed, each with its duration."""
-        query = f"""SELECT reasons, t.duration_s FROM runs JOIN run_tasks t ON run = number
-                    WHERE {among.column} = ? AND started_at >= ? AND reasons IS NOT NULL AND source = 'ran'
+    def misses_since(self, among: Among, since: float) -> Iterator[dict[str, Miss]]:
+        """Run by run, the newest first, by task."""
+        query = f"""SELECT number, task, source, reasons, t.duration_s FROM runs JOIN run_tasks t ON run = number
+                    WHERE {among.column} = ? AND started_at >= ? AND reasons IS NOT NULL
                     ORDER BY number DESC LIMIT {MISSES_READ}"""
-        for reasons, duration_s in self._db.execute(query, (among.value, since)):
-            yield [Reason(*reason) for reason in decode_column(reasons)], duration_s or 0
+        for _, rows in groupby(self._db.execute(query, (among.value, since)), key=lambda row: row[0]):
+            yield {
+                task: Miss(source, [Reason(*reason) for reason in decode_column(reasons)], duration_s or 0)
+                for _, task, source, reasons, duration_s in rows
+            }
 
     def _written(self, run: RunRecord, condition: str, *values: object) -> list[Written]:
         columns = ", ".join(f"t.{name}" for name in TaskRun._fields)

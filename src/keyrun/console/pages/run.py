@@ -12,11 +12,14 @@ pages = Pages()
 
 
 @pages("GET /runs/{run}", "read")
-def run_page(visit: TheVisit, run: Name, show: Shown = "all", name: Name = "", offset: Offset = 0) -> Response:
+def run_page(visit: TheVisit, run: Name, show: Shown | None = None, name: Name = "", offset: Offset = 0) -> Response:
     def page(view: RunView) -> Response:
+        whole = overview(view)
+        has_misses = any(whole.counts[each] for each in ("joined", "ran", "failed", "skipped", "canceled"))
+        shown = show or ("misses" if has_misses and not name else "all")
         return visit.page(
-            "run", run=view.summary, overview=overview(view), table=task_table(view, show, name.strip(), offset),
-            notes=view.notes, answer=view.answer, may_steer=visit.records.may_steer(view), show=show, name=name,
+            "run", run=view.summary, overview=whole, table=task_table(view, shown, name.strip(), offset),
+            notes=view.notes, answer=view.answer, may_steer=visit.records.may_steer(view), show=shown, name=name,
             offset=offset, page_size=PAGE,
         )  # fmt: skip
 

@@ -33,7 +33,9 @@ def choices(visit: Visit, hub: Hub) -> Response:
 @pages("GET /sign-in", None)
 def sign_in(visit: TheVisit, hub: TheHub, link: Name = "") -> Response:
     """Opening a link does not use it up, for chat programs open every link that they see."""
-    return visit.page("welcome", invited=people.find_link(hub.db, link), link=link) if link else choices(visit, hub)
+    if link:
+        return visit.page("welcome", invited=people.find_link(hub.db, link), link=link)
+    return visit.go_to("") if visit.is_person else choices(visit, hub)
 
 
 @pages("POST /sign-in", None)
