@@ -24,8 +24,9 @@ from engine import GENERATOR, KEYRUN, Bench, expect, measure, median, row
 
 
 class Server:
-    def __init__(self, http: httpx.Client) -> None:
+    def __init__(self, http: httpx.Client, pid: int) -> None:
         self.http = http
+        self.pid = pid
 
     def call(self, method: str, path: str, **body: Any) -> Any:
         return self.http.request(method, f"/api/v1{path}", **body).raise_for_status().json()
@@ -39,11 +40,11 @@ class Server:
         headers = {"X-GitHub-Event": "push", "X-Hub-Signature-256": signature}
         return lambda: self.http.post(added["webhook_url"], content=body, headers=headers).raise_for_status()
 
-    def verdict(self, name: str, commit: str, pause_s: float = 0.02, limit: int = 1) -> Any:
+    def verdict(self, name: str, commit: str, pause_s: float = 0.02, limit: int = 1, status: str = "PASSED") -> Any:
         while True:
             for run in self.call("GET", "/runs", params={"repo": name, "limit": limit})["runs"]:
                 if run["commit"] == commit and run["status"] in ("PASSED", "FAILED"):
-                    expect(run["status"], "PASSED")
+                    expect(run["status"], status)
                     return run
             time.sleep(pause_s)
 
@@ -68,7 +69,7 @@ def serving(home: Path) -> Iterator[Server]:
                     http.get("/healthz")
                     break
                 time.sleep(0.1)
-            yield Server(http)
+            yield Server(http, process.pid)
         finally:
             process.terminate()
 
