@@ -5,8 +5,10 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.browser import laptop_console, text_of
 from tests.support.repo import finish, wait_until
 from tests.support.servers import serve
+from tests.support.services import loopback_client
 
 UNITTEST = """
 task(name = "t", kind = "test", run = "python -m unittest -v", inputs = ["*.py"],
@@ -65,11 +67,18 @@ def test_a_failure_that_an_earlier_release_stored_is_read_from_its_log(repo):
     now = repo.json("failures")
     with closing(sqlite3.connect(repo.home / "records.db")) as db:
         db.executescript("""
+            DROP TABLE graphs; DROP INDEX misses; ALTER TABLE runs DROP graph; ALTER TABLE runs DROP planned_at;
+            ALTER TABLE executions DROP worker; ALTER TABLE executions DROP leased_at; ALTER TABLE executions DROP cost;
             ALTER TABLE executions DROP findings; ALTER TABLE executions DROP revoked;
             ALTER TABLE run_tasks DROP blame; DROP TABLE tests; PRAGMA user_version = 2
         """)
     assert repo.json("failures") == now
     assert only(now)["first_error"] == {"path": "a.sh", "line": 2, "message": "nonsense: command not found"}
+    run = repo.json("runs", "show")["run"]
+    with laptop_console(repo) as url, loopback_client(follow_redirects=True) as browser:
+        page = browser.get(url).url.join(f"/runs/{run}")
+        assert "1 task 1 ran; 1 failed" in text_of(browser.get(page))
+        assert "nonsense: command not found" in text_of(browser.get(f"{page}/task?task=t"))
 
 
 def test_an_error_in_the_middle_of_a_long_log_is_found(repo):

@@ -2,12 +2,11 @@
 
 import json
 import re
-from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import DESKTOP, PHONE, chromium, serious_violations, sign_in, window
+from tests.support.browser import DESKTOP, PHONE, chromium, laptop_console, serious_violations, sign_in, window
 from tests.support.repo import Repo, clean_env, finish, wait_until
 from tests.support.services import free_port
 from tests.support.site import Server, Site, held
@@ -286,16 +285,6 @@ def test_people_sign_in_through_gitea_and_get_the_role_of_their_team(page, gitea
         assert page.url == f"{site.url}/runs?status=FAILED"
         button(page, "Sign out").click()
         expect(heading(page)).to_have_text("Sign in")
-
-
-@contextmanager
-def laptop_console(repo):
-    process = repo.start("console", "--no-browser", "--json")
-    try:
-        yield json.loads(process.stdout.readline())["url"]
-    finally:
-        process.terminate()
-        finish(process)
 
 
 def test_a_laptops_runs_are_live_and_can_be_canceled_and_rerun(page, tmp_path):

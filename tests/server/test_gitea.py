@@ -94,7 +94,8 @@ def test_red_cannot_merge_the_fix_reruns_what_changed_and_main_reruns_what_only_
     assert (fixed["status"], fixed["tier"], fixed["lane"], fixed.ran) == ("PASSED", "shared", "people", {"test-b"})
     assert fixed.reasons("test-b") == [("input", "b.txt")]
     assert len(project.runs(green)) == 1, "a branch with a pull request has no run of its own"
-    hosted.status(green, "keyrun/verdict", "success")
+    linked = hosted.status(green, "keyrun/verdict", "success")["target_url"]
+    assert linked in [f"{server.url}/runs/{fixed['run']}" for server in site.servers]
 
     on_main = project.verdict(hosted.merge(number), ref="refs/heads/main")
     assert (on_main["status"], on_main["tier"], on_main["lane"]) == ("PASSED", "protected", "main")

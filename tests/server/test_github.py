@@ -64,6 +64,7 @@ def test_one_click_makes_an_app_and_a_bots_pull_request_gets_annotations(single,
     hosted.check_run(commit, "keyrun/verdict", conclusion="failure")
     run = hosted.project.verdict(commit, pull_request=number)
     assert (run["lane"], run["author"], run["tier"]) == ("agents", "renovate[bot]", "shared")
+    assert failed["details_url"] == f"{single.url}/runs/{run['run']}"
 
 
 def test_a_token_gets_a_webhook_and_statuses(with_token, hub):

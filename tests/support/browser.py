@@ -1,5 +1,6 @@
 """Real Chromium, and the console over plain HTTP for what needs no browser."""
 
+import json
 import re
 import shutil
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from html import unescape
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support.repo import finish
 from tests.support.services import loopback_client
 
 PHONE, DESKTOP = {"width": 360, "height": 740}, {"width": 1280, "height": 900}
@@ -39,6 +41,16 @@ def window(browser, **options):
         page.on("console", lambda said: "Content Security Policy" in said.text and problems.append(said.text))
         yield page
     assert not problems
+
+
+@contextmanager
+def laptop_console(repo):
+    process = repo.start("console", "--no-browser", "--json")
+    try:
+        yield json.loads(process.stdout.readline())["url"]
+    finally:
+        process.terminate()
+        finish(process)
 
 
 def invitation(site, role, name=None):
