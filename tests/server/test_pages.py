@@ -125,7 +125,8 @@ def test_a_run_is_explained_by_the_same_values_in_the_api_and_on_its_pages(site,
     wanted += [({"status": "FAILED"}, 0), ({"branch": "main", "author": second["author"]}, 0)]
     with person(site, "viewer") as viewer:
         for query, count in wanted:
-            listed = [each["run"] for each in project.api("GET", "/runs", **query)["runs"]]
+            answer = site.request("GET", "/runs", params={"repo": project.name, **query}).json()
+            listed = [each["run"] for each in answer["runs"]]
             page = viewer.get("/runs", params={"repo": project.name, "pull_request": "", **query})
             assert re.findall('<tr id="(.*?)"', page.text) == listed and len(listed) == count
         assert "3 tasks 1 hit, 2 ran" in text_of(page := viewer.get(runs)) and "input src/lib changed" in text_of(page)
@@ -154,6 +155,28 @@ def test_a_run_is_explained_by_the_same_values_in_the_api_and_on_its_pages(site,
         assert files.getnames() == ["out", "out/empty", "out/lib", "out/link", "out/é <x>.html"]
         assert (files.extractfile("out/link").read(), files.getmember("out/lib").mode) == (b"2\n", 0o755)
     assert len(project.json("runs", "list", "--branch", "work", "--status", "passed")["runs"]) == 1
+
+
+def test_a_miss_names_its_input_though_the_task_is_emitted_or_failed_on_main(single, owner, tmp_path):
+    starlark = """
+        task(name = "emitter", run = "cp more out.star", inputs = ["more"], emits = "out.star")
+        task(name = "red", run = "cat a; false", inputs = ["a"])
+        task(name = "push", run = "true", level = "open")
+        task(name = "after", run = "true", deps = ["push"])
+    """
+    more = 'task(name = "emitted", run = "cat a", inputs = ["a"])'
+    project = single.project(tmp_path, starlark, {"a": "1", "more": more}).watch()
+    project.verdict()
+    run = project.verdict(project.push("work", {"a": "2"}))
+    assert run.reasons("emitted") == run.reasons("red") == [("input", "a")]
+
+    def page(task):
+        return owner.get(f"/runs/{run['run']}/task", params={"task": task}).text
+
+    assert "whatever they do: push" in page("after") and "whatever they do" not in page("emitted")
+    assert "Re-run" in page("red")
+    project.verdict(project.push("work", {"a": "3"}))
+    assert "Re-run" not in page("red")
 
 
 def test_each_waiting_task_says_why(tmp_path, bare):

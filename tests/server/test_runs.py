@@ -82,7 +82,7 @@ def test_runs_that_need_one_key_share_it_and_a_new_version_cancels_only_what_it_
     kept, dropped = project.gate("kept"), project.gate("dropped")
     new = project.push("one", {"dropped": ""})
     other = project.push("two", {"unrelated": "x"})
-    assert project.verdict(old)["status"] == "CANCELED"
+    assert project.verdict(old).each("status") == {"kept": "CANCELED", "dropped": "CANCELED"}
     wait_until(lambda: not dropped.exists())
     for commit in (new, other):
         assert [task["status"] for task in project.reaches(commit, "RUNNING")["active"]] == ["RUNNING"]
@@ -187,13 +187,24 @@ def test_shards_retries_and_reports_are_told_as_on_a_laptop(site, tmp_path):
     assert there | {"repro": None} == here | {"repro": None}
 
 
-def test_cancel_and_rerun(single, tmp_path):
-    project = single.project(tmp_path, f'task(name = "t", run = "{held(tmp_path)}")').watch()
+def test_cancel_keeps_the_log_and_the_time_of_what_ran_and_rerun_starts_it_again(site, tmp_path):
+    project = site.project(tmp_path, f'task(name = "t", run = "echo hung here; {held(tmp_path)}")').watch()
     gate, run = project.gate(), project.reaches(project.head, "RUNNING")["run"]
-    single.api("POST", "/cancel", token=single.token("member"), run=run, status=403)
-    single.api("POST", "/rerun", run=run, status=409)
-    assert project.json("runs", "cancel", run)["runs"][0]["status"] == "CANCELED"
-    wait_until(lambda: not gate.exists())
+    site.api("POST", "/cancel", token=site.token("member"), run=run, status=403)
+    site.api("POST", "/rerun", run=run, status=409)
+    wait_until(lambda: site.api("GET", f"/runs/{run}/task/log", task="t")["lines"])
+    (canceled,) = site.api("POST", "/cancel", run=run)["runs"]
+    assert (canceled["status"], canceled["counts"]["canceled"]) == ("CANCELED", 1)
+
+    def check_its_account():
+        assert site.api("GET", f"/runs/{run}/task/log", task="t")["lines"][0]["text"] == "hung here"
+        (span,) = site.api("GET", f"/runs/{run}/overview")["spans"]
+        assert span["status"] == "CANCELED" and span["ended_s"] > span["started_s"]
+
+    check_its_account()
+    wait_until(lambda: project.shown(canceled).task("t")["execution"])
+    check_its_account()
+    assert not gate.exists() and project.json("runs", "cancel", run)["runs"][0]["status"] == "CANCELED"
     (again,) = project.json("runs", "rerun", run)["runs"]
     project.gate().write_text("go")
     assert (project.verdict()["run"], project.verdict()["status"]) == (again["run"], "PASSED")

@@ -66,6 +66,7 @@ def role_after(site, way):
         ({"email": "x@example.invalid", "email_verified": True}, "viewer"),
         ({"email": "root@example.invalid", "email_verified": False}, 403),
         ({"email": "root@example.invalid"}, 403),
+        ({"sub": "7", "email_verified": True}, "owner"),
         ({"email": "x@sub.example.invalid", "email_verified": True, "preferred_username": "7"}, 403),
     ],
 )
@@ -80,6 +81,7 @@ def test_oidc_claims_give_the_highest_role_that_matches(served, provider, claims
         {"in_token": {"nonce": "of another sign-in"}},
         {"in_token": {"aud": "another-client"}},
         {"in_token": {"aud": [CLIENT, "another-client"], "azp": "another-client"}},
+        {"in_token": {"aud": [CLIENT, "another-client"]}},
         {"in_token": {"iss": "http://127.0.0.1:1"}},
         {"in_token": {"exp": 1}},
         {"in_token": {"sub": "8"}},
@@ -91,6 +93,13 @@ def test_oidc_claims_give_the_highest_role_that_matches(served, provider, claims
 def test_an_id_token_that_is_not_for_this_sign_in_is_refused(served, provider, spoilt):
     provider.sign_in_as({"sub": "7"}, **{name: value() if name == "key" else value for name, value in spoilt.items()})
     assert role_after(served, "company") == 400
+
+
+def test_an_address_is_verified_only_by_what_gave_it(served, provider):
+    root, other = {"email": "root@example.invalid"}, {"email": "x@other.invalid"}
+    for info, in_token in ((root, {"email_verified": True}), (other | {"email_verified": True}, root)):
+        provider.sign_in_as({"sub": "1"} | info, in_token=in_token)
+        assert role_after(served, "company") == 403
 
 
 def test_github_gives_roles_by_user_organization_team_and_verified_address(served, provider):
@@ -115,6 +124,7 @@ def test_only_the_browser_that_began_can_finish_and_only_once_and_it_stays_on_th
         other.get("/sign-in/company", follow_redirects=False)
         assert "not begun in this browser" in text_of(other.get(callback))
         assert own.get(callback.replace("/company/", "/hub/")).status_code == 400
+        assert "another provider" in text_of(own.get(callback.replace("iss=http", "iss=https")))
         assert str(own.get(callback).url) == f"{served.url}/127.0.0.1:1/x"
         assert (own.get("/runs").status_code, own.get(callback).status_code) == (200, 400)
 

@@ -44,7 +44,7 @@ class Provider(ThreadingHTTPServer):
         if path.endswith("/authorize"):
             assert (fields["client_id"], fields["code_challenge_method"]) == (CLIENT, "S256")
             self._codes[code := secrets.token_hex(8)] = fields
-            back = urlencode({"code": code, "state": fields["state"]})
+            back = urlencode({"code": code, "state": fields["state"], "iss": self.url})
             return 302, {}, {"location": f"{fields['redirect_uri']}?{back}"}
         if path.endswith("token"):
             return self._token(path, fields, authorization)
@@ -67,7 +67,7 @@ class Provider(ThreadingHTTPServer):
             and (asked.get("code_challenge"), asked.get("redirect_uri")) == (challenge, fields["redirect_uri"])
         ):
             return (200, {"error": "bad_verification_code"}, {}) if is_github else (400, {"error": "invalid_grant"}, {})
-        token = {"access_token": "access", "token_type": "bearer"}
+        token = {"access_token": "access", "token_type": "bearer", "expires_in": 60}
         if not is_github:
             changes, key, algorithm = self._spoilt
             claims = {"iss": self.url, "aud": CLIENT, "sub": self.person["sub"], "nonce": asked["nonce"]}

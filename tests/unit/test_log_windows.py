@@ -31,6 +31,7 @@ def test_any_lines_are_those_that_splitting_the_whole_log_gives(lengths, is_ende
         ("\x1b[8mhidden\x1b[38;5;999m\x1b[38m", "hidden"),
         ("\x1b]8;;javascript:x\x07link\x1b]8;;\x1b\\ \x1b[2J\x1b]0;title\x07\x00", "link "),
         ("10%\r\x1b[32m100%\r", '<span class="fg2">100%</span>'),
+        ("a\x1b(Bb\x1b[mc\x1b=d\x1b7\x1bP+q544e\x1b\\", "abcd"),
         ("10%\r100%\r\x1b[0m", "100%"),
         ("a\u202eb", "a\\u202eb"),
     ],

@@ -17,7 +17,9 @@ from keyrun.model.errors import MachineError, UsageError
 
 _SCOPES = {"oidc": "openid profile email", "github": "read:org user:email"}
 _GITEA_SCOPES = "openid profile groups"
-_ALGORITHMS = [f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)] + ["EdDSA"]
+_KEY_TYPES = {"EdDSA": "OKP"} | {
+    f"{family}{bits}": kind for family, kind in (("RS", "RSA"), ("PS", "RSA"), ("ES", "EC")) for bits in (256, 384, 512)
+}
 _CLOCKS_DIFFER_S = 60
 _MAX_PAGES = 20
 
@@ -40,10 +42,13 @@ def begin(provider: Provider, redirect_uri: str) -> tuple[str, Attempt]:
     return url, attempt
 
 
-def finish(provider: Provider, attempt: Attempt, code: str, api_url: str) -> Identity:
-    """`api_url` is for GitHub. The provider's tokens are not kept."""
+def finish(provider: Provider, attempt: Attempt, code: str, issuer: str, api_url: str) -> Identity:
+    """`issuer` is the callback's, if any (RFC 9207). `api_url` is for GitHub. The provider's tokens are not kept."""
     with _client(provider, attempt) as client:
         endpoints = _endpoints(client, provider)
+        is_named = issuer or endpoints.get("authorization_response_iss_parameter_supported")
+        if is_named and issuer != endpoints.get("issuer", issuer):
+            raise AuthlibBaseError("invalid_issuer", "the answer came from another provider")
         if "client_secret_basic" not in endpoints.get("token_endpoint_auth_methods_supported", ["client_secret_basic"]):
             client.token_endpoint_auth_method = "client_secret_post"
         token = client.fetch_token(endpoints["token_endpoint"], code=code, code_verifier=attempt.verifier)
@@ -55,8 +60,8 @@ def finish(provider: Provider, attempt: Attempt, code: str, api_url: str) -> Ide
             if more["sub"] != claims["sub"]:
                 raise jwt.InvalidTokenError("its user information is about somebody else")
             # An address and the word that it is verified must come from one place.
-            if more.get("email") != claims.get("email") and "email" in claims:
-                more.pop("email_verified", None)
+            if more.get("email") != claims.get("email"):
+                (more if "email" in claims else claims).pop("email_verified", None)
             claims = more | claims
         return _from_claims(provider, claims)
 
@@ -76,6 +81,7 @@ def _client(provider: Provider, attempt: Attempt) -> Iterator[OAuth2Client]:
     client = OAuth2Client(
         provider.client_id, read_secret(provider), scope=scope, redirect_uri=attempt.redirect_uri,
         code_challenge_method="S256", verify=upstream_context(), timeout=20, headers={"user-agent": "keyrun"},
+        leeway=0,  # or a token that lasts a minute counts as expired at once
     )  # fmt: skip
     hint = "Try again. If it lasts, the server's operator should check [sign_in] in keyrun.toml."
     try:
@@ -112,13 +118,16 @@ def _public(client: OAuth2Client, url: str) -> Any:
 def _verified(client: OAuth2Client, provider: Provider, endpoints: Any, id_token: str, nonce: str) -> Any:
     header, keys = jwt.get_unverified_header(id_token), _public(client, endpoints["jwks_uri"])["keys"]
     keys = [key for key in keys if key.get("use", "sig") == "sig" and header.get("kid") in (None, key.get("kid"))]
-    if len(keys) != 1 or header.get("alg") not in _ALGORITHMS:
+    keys = [key for key in keys if key["kty"] == _KEY_TYPES.get(header.get("alg", ""))]
+    if len(keys) != 1:
         raise jwt.InvalidTokenError("it is not signed with one of the provider's public keys")
     claims = jwt.decode(
-        id_token, jwt.PyJWK(keys[0], keys[0].get("alg", header["alg"])), _ALGORITHMS, audience=provider.client_id,
-        issuer=endpoints["issuer"], leeway=_CLOCKS_DIFFER_S, options={"require": ["exp", "iat", "sub"]},
+        id_token, jwt.PyJWK(keys[0], keys[0].get("alg", header["alg"])), list(_KEY_TYPES),
+        audience=provider.client_id, issuer=endpoints["issuer"], leeway=_CLOCKS_DIFFER_S,
+        options={"require": ["exp", "iat", "sub"]},
     )  # fmt: skip
-    if claims.get("nonce") != nonce or claims.get("azp", provider.client_id) != provider.client_id:
+    is_for_it_alone = claims["aud"] in (provider.client_id, [provider.client_id])
+    if claims.get("nonce") != nonce or claims.get("azp", is_for_it_alone and provider.client_id) != provider.client_id:
         raise jwt.InvalidTokenError("it was made for another sign-in")
     return claims
 
@@ -129,7 +138,7 @@ def _from_claims(provider: Provider, claims: Any) -> Identity:
     held = [f"group:{group}" for group in groups]
     if provider.kind != "oidc":  # a team is ORG:TEAM there, and is written as on GitHub
         held = [f"user:{claims['preferred_username']}", *(f"group:{group.replace(':', '/')}" for group in groups)]
-    elif claims.get("email_verified") in (True, "true"):
+    elif claims.get("email_verified") in (True, "true") and claims.get("email"):
         held += _of_address(login := claims["email"])
     return Identity(claims["sub"], str(login or claims.get("name") or claims["sub"]), held)
 

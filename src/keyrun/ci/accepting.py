@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from keyrun.auth.roles import Caller
 from keyrun.ci import holdings, jobs, leases
+from keyrun.ci.cancellation import keep_log_of_stopped
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, LEASES, REPOS, WORKERS, Job, Lease, Outcome
 from keyrun.ci.session import open_session
 from keyrun.diagnose.findings import decode
 from keyrun.execute.executor import Work
 from keyrun.execute.search import Search
+from keyrun.local.session import Session
 from keyrun.local.tests import add_to_history
 from keyrun.local.trials import says_something
 from keyrun.model.environment import Environment
@@ -38,6 +40,9 @@ def accept(hub: Hub, caller: Caller, lease_id: str, execution: Execution, second
             leases.end(hub, lease, "canceled" if is_canceled else "failed", seconds if is_canceled else 0)
             if leases.try_again(hub, lease, job):
                 return
+            if is_canceled:
+                _record(hub, session, lease, execution, reusable=False)
+                keep_log_of_stopped(hub, lease, execution)
             if execution.verdict == "canceled":
                 jobs.finish(hub, job, Outcome(failure="its worker stopped it"))
                 return
@@ -46,9 +51,7 @@ def accept(hub: Hub, caller: Caller, lease_id: str, execution: Execution, second
         is_repeat = job.spec.purpose == "repeat"
         if not is_repeat or says_something(work, execution):
             add_to_history(session, job.task, execution, is_comparable=not job.is_open)
-        flaky = session.store.results.record(execution, reusable=not (job.is_open or is_repeat))
-        made = "UPDATE executions SET worker = ?, leased_at = ?, cost = ? WHERE id = ?"
-        hub.db.execute(made, (lease.worker, lease.granted_at, LEASES.get(hub.db, lease.id).cost, execution.id))
+        flaky = _record(hub, session, lease, execution, reusable=not (job.is_open or is_repeat))
         if is_repeat and not says_something(work, execution):  # kept for the audit to read, and no evidence
             hub.db.execute("UPDATE executions SET scope = ? WHERE id = ?", (lease.run, execution.id))
         jobs.finish(hub, job, Outcome(lease.run, lease.task, flaky), execution.id)
@@ -77,6 +80,14 @@ def accept_failure(hub: Hub, caller: Caller, lease_id: str, why: str, *, is_pass
 
 def spare_files(hub: Hub, job: Job) -> list[File]:
     return Search.decode(hub.blobs.read(job.spec.search)).spare if job.spec.search else []
+
+
+def _record(hub: Hub, session: Session, lease: Lease, execution: Execution, *, reusable: bool) -> bool:
+    """Returns whether its key is flaky."""
+    flaky = session.store.results.record(execution, reusable=reusable)
+    made = "UPDATE executions SET worker = ?, leased_at = ?, cost = ? WHERE id = ?"
+    hub.db.execute(made, (lease.worker, lease.granted_at, LEASES.get(hub.db, lease.id).cost, execution.id))
+    return flaky
 
 
 def _check(hub: Hub, lease: Lease, job: Job, manifest: Manifest, execution: Execution) -> None:

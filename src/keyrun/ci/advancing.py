@@ -125,7 +125,7 @@ class _WantedLookup(Lookup):
 
     def __init__(self, selected: Selected, session: ServedSession, run: RunRow) -> None:
         super().__init__(
-            selected.project, selected.targets if run.request.rerun else frozenset(), selected.passes_at_base
+            selected.project, selected.targets if run.request.rerun else frozenset(), selected.keys_at_base
         )
         self._orders = session.orders
 

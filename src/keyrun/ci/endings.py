@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keyrun.ci import jobs
+from keyrun.ci.cancellation import record_canceled_tasks
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow, new_id
 from keyrun.ci.values import Hold, RunError
@@ -36,6 +37,8 @@ def end_run(hub: Hub, run: RunRow, status: Status, *, keeps_jobs: bool = False, 
     RUNS.update(
         hub.db, run.id, status=status, held=None, remaining=0, duration_s=time.time() - run.started_at, **fields
     )
+    if status == "CANCELED":
+        record_canceled_tasks(hub, run.id)
     if not keeps_jobs:
         jobs.drop_wants(hub, run.id)
     wake_report(hub, CHANGES.get(hub.db, run.change))

@@ -12,11 +12,14 @@ from keyrun.model.results import UNFINISHED
 _STARTED_OVER = b"\nkeyrun: its machine failed, so it starts over\n"
 _LIVE = """SELECT leases.id FROM wants JOIN leases ON leases.job = wants.job
            WHERE wants.run = ? AND wants.task = ? AND purpose = 'task' AND ending IS NULL"""
+_STOPPING = """SELECT leases.id FROM leases JOIN jobs ON jobs.id = leases.job
+               JOIN run_tasks t ON t.run = ? AND t.task = leases.task AND t.key = jobs.key
+               WHERE leases.run = ? AND leases.task = ? AND ending IS NULL AND t.status = 'CANCELED'"""
 
 
 def live(hub: Hub, run: RunRow, task: str) -> bytes | None:
     """None unless a worker has the task."""
-    lease = hub.db.value(_LIVE, run.id, task)
+    lease = hub.db.value(_LIVE, run.id, task) or hub.db.value(_STOPPING, run.number, run.id, task)
     return _written(hub, lease, 0) if lease else None
 
 

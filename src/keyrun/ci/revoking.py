@@ -34,7 +34,8 @@ def revoke_token(hub: Hub, caller: Caller, name: str, *, keep_results: bool) -> 
 
 def redo_what_used(hub: Hub, condition: str, value: str) -> None:
     """In a transaction. A green check that could still let a merge through must not rest on a revoked result."""
-    used = f"""SELECT run FROM run_tasks JOIN executions ON executions.id = execution WHERE {condition}"""
+    used = f"""SELECT run FROM run_tasks JOIN executions ON executions.id = execution
+               WHERE run_tasks.status != 'CANCELED' AND {condition}"""
     live = "change IN (SELECT id FROM changes WHERE is_current = 1)"
     for run in RUNS.select(
         hub.db, f"number IN ({used}) AND ({live} OR status IN ('QUEUED', 'RUNNING', 'HELD'))", value

@@ -146,11 +146,15 @@ def rerun(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
         runs = [run for run in runs if run.status in ("FAILED", "CANCELED")] or runs
         if any(run.status in UNFINISHED for run in runs):
             raise UsageError("conflict", f"run {runs[0].id} has not ended", "Wait for it, or cancel it first.")
-        if not (change.is_current or change.kind == "protected"):
+        if not can_run_again(change):
             raise UsageError("conflict", f"{change.ref} has moved on, or is closed", "Rerun its newest version.")
         for run in runs:
             note(hub.db, caller, "run.rerun", run.id, run.repository)
         return summaries(hub, [new for run in runs if (new := run_again(hub, change, run))])
+
+
+def can_run_again(change: Change) -> bool:
+    return change.is_current or change.kind == "protected"
 
 
 def run_task_afresh(hub: Hub, caller: Caller, run: RunRow, task: str) -> RunRow:

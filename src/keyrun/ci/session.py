@@ -61,6 +61,11 @@ class ServedSession(Session):
         return Surroundings(*own, tuple(self._hub.config.rule_libraries))
 
     @cached_property
+    def target_checkout(self) -> str:
+        target = self._change.target or REPOS.get(self._hub.db, self._change.repository).default_branch
+        return self._change._replace(ref=f"refs/heads/{target}").checkout
+
+    @cached_property
     def orders(self) -> Orders:
         assert self._run, "only a run executes tasks"
         return Orders(self._hub, self, self._change, self._run, lambda: self._host_tools[""])

@@ -9,7 +9,7 @@ from keyrun.ci import logs, questions, runs
 from keyrun.ci.hub import Hub
 from keyrun.ci.queue import active_tasks
 from keyrun.ci.repositories import find_repo
-from keyrun.ci.rows import CHANGES, REPOS, RunRow
+from keyrun.ci.rows import CHANGES, RunRow
 from keyrun.ci.values import ServerRun
 from keyrun.local.failures import Failure
 from keyrun.local.hit_rate import HitRate, hit_rate
@@ -52,12 +52,6 @@ class ServedView(RunView):
     @property
     def among(self) -> Among:
         return Among("repository", self.row.repository)
-
-    @property
-    def forerunners(self) -> list[Among]:
-        target = self.change.target or REPOS.get(self._hub.db, self.row.repository).default_branch
-        changes = self.change, self.change._replace(ref=f"refs/heads/{target}")
-        return [Among("checkout", change.checkout) for change in changes]
 
     def ref_of(self, checkout: str) -> str:
         return checkout.removeprefix(f"{self.row.repository} ")

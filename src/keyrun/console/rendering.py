@@ -15,6 +15,7 @@ from keyrun.admission.prices import dollars
 from keyrun.console import assets, drawing
 from keyrun.console.colours import coloured
 from keyrun.model import wording
+from keyrun.model.results import LIVE_LOG_SIZE
 from keyrun.model.text import escaped
 from keyrun.model.units import format_duration, format_size
 
@@ -63,6 +64,12 @@ def _prose(text: str) -> Markup:
     return Markup().join(Markup("<code>{}</code>").format(piece) if n % 2 else piece for n, piece in pieces)
 
 
+def _sentence(text: str) -> str:
+    """A name or an address at its start keeps its case."""
+    begun = text[0].upper() + text[1:] if re.match(r"[a-z]+\b(?![-:/._]\S)", text) else text
+    return begun if text.endswith((".", "?")) else f"{begun}."
+
+
 def _ref(ref: str) -> str:
     if pull := re.fullmatch(r"refs/pull/(\d+)/head", ref):
         return f"#{pull[1]}"
@@ -96,8 +103,8 @@ _ENVIRONMENT.filters |= {
     "rate": _rate,
     "reason": wording.reason,
     "ref": _ref,
-    "sentence": lambda text: text[:1].upper() + text[1:] + ("" if text.endswith((".", "?")) else "."),
+    "sentence": _sentence,
     "share": _share,
     "size": format_size,
 }
-_ENVIRONMENT.globals |= {"asset": assets.address, "draw": drawing.draw}
+_ENVIRONMENT.globals |= {"asset": assets.address, "draw": drawing.draw, "live_log_size": LIVE_LOG_SIZE}

@@ -12,6 +12,7 @@ from keyrun.auth.providers import read_secret
 from keyrun.auth.roles import Caller, Forbidden
 from keyrun.ci import questions, repositories, runs
 from keyrun.ci.hub import Hub
+from keyrun.ci.rows import CHANGES
 from keyrun.ci.view import hit_rate_of, viewing
 from keyrun.console import assets
 from keyrun.console.app import Console, Section
@@ -83,11 +84,12 @@ class _Served:
         return hit_rate_of(*self._asking, repo, days)
 
     def may_steer(self, view: RunView) -> bool:
+        (hub, caller), row = self._asking, runs.find_run(*self._asking, view.run.id)
         try:
-            runs.require_say_over(*self._asking, runs.find_run(*self._asking, view.run.id), "steer")
+            runs.require_say_over(hub, caller, row, "steer")
         except Forbidden:
             return False
-        return self._asking[1].may("run")
+        return caller.may("run") and (view.is_unfinished or runs.can_run_again(CHANGES.get(hub.db, row.change)))
 
     def cancel(self, run: str) -> None:
         runs.cancel(*self._asking, runs.Which(run=run))

@@ -38,6 +38,8 @@ class TaskDetail:
     active: ActiveTask | None
     """With neither, it has not started."""
     failure: Failure | None
+    open_tasks: list[str]
+    """Among it and all that it needs. Running it again runs these again too."""
 
 
 class TaskTest(NamedTuple):
@@ -99,12 +101,23 @@ def task_detail(view: RunView, name: str) -> TaskDetail:
     if written and written.task.verdict in BLAMED:
         failure = view.pointed(failure_of(view.session, view.run, written.task))
     deps = list(view.planned.graph.get(name, ()))
-    return TaskDetail(view.run.id, name, deps, written and task_row(view, written), active, failure)
+    result = written and task_row(view, written)
+    return TaskDetail(view.run.id, name, deps, result, active, failure, _open_tasks(view, name))
+
+
+def _open_tasks(view: RunView, name: str) -> list[str]:
+    needed = {name}
+    for each, deps in reversed(list(view.planned.graph.items())):
+        needed.update(deps if each in needed else ())
+    misses = view.session.store.history.tasks(view.run, with_hits=False).values()
+    return [t.task for t in misses if t.task in needed and ("uncached", "open") in (each[:2] for each in t.reasons)]
 
 
 def task_tests(view: RunView, name: str, offset: int = 0, limit: int = TESTS_PAGE) -> TaskTests:
     """Of its last try: failures first, and then the slowest. One that failed only in an earlier try is flaky."""
-    tries = tries_of(view.session, execution_of(view.session, find_task(view.session, name, view.run.id)[1]))
+    execution = execution_of(view.session, find_task(view.session, name, view.run.id)[1])
+    if not (tries := tries_of(view.session, execution)) and execution:
+        view.session.store.blobs.read(execution.findings or execution.log)  # it says what became of them
     tests = {test.test_id: test._replace(status="flaky") for each in tries[:-1] for test in each.failing.values()}
     if tries and not tries[-1].passed:
         tests.clear()

@@ -49,7 +49,7 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
     by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
     since = min(by_day) * _DAY_S
     for started_at, counts in courses.counts_since(among, since):
-        by_day[min(today, int(started_at // _DAY_S))].update(counts, runs=1)
+        by_day[min(today, int(started_at // _DAY_S))].update(counts, runs=int(counts["tasks"] > 0))
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():

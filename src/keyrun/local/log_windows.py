@@ -84,9 +84,10 @@ def _matches(text: str, sought: str, first: int) -> Iterator[Line]:
 
 
 def _opened(view: RunView, name: str) -> tuple[IndexedLog, bool]:
-    if view.is_unfinished and not view.session.store.history.task(view.run, name):
+    ended = view.session.store.history.task(view.run, name)
+    if not (ended and ended.execution):  # a canceled task takes a moment to stop
         so_far = view.log_so_far(name)
-        if so_far is not None or name in view.planned.graph:
+        if so_far is not None or (view.is_unfinished and not ended and name in view.planned.graph):
             return IndexedLog.of_bytes(so_far or b""), True
     task = find_task(view.session, name, view.run.id)[1]
     if (execution := execution_of(view.session, task)) is None:

@@ -1,7 +1,7 @@
 """Looking keys up in the store, and saying why one is not there. Any doubt is a miss."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 
 from keyrun.local.project import Project
@@ -17,13 +17,13 @@ from keyrun.store.history import Latest
 
 class Lookup:
     def __init__(
-        self, project: Project, rerun: Set[str] = frozenset(), passes_at_base: Callable[[], Mapping[str, Key]] = dict
+        self, project: Project, rerun: Set[str] = frozenset(), keys_at_base: Callable[[], Mapping[str, Key]] = dict
     ) -> None:
         self._project = project
         self._session = project.session
         self._store = project.session.store
         self._rerun = rerun
-        self._passes_at_base = cache(passes_at_base)
+        self._keys_at_base = cache(keys_at_base)
         self._lost: dict[Key, Reason] = {}
         self.needs_files = True
         """Whether a server's result counts only once its files are here."""
@@ -73,8 +73,7 @@ class Lookup:
 
         deps = {dep: outputs.get(dep) for dep in task.deps}
         latest = self.latest.get(task.name)
-        last_key = latest.key if latest else self._passes_at_base().get(task.name)
-        if last_key and last_key != key and (old := self._manifest(last_key)):
+        if old := self._last_manifest(task.name, key):
             new = self._project.manifest(task, filter(None, deps.values()))
             reasons += differences(old, new, deps, task.needs.toolchains, self._session.objects)
             return tuple(reasons)
@@ -83,6 +82,28 @@ class Lookup:
             reasons.append(Reason("evicted" if latest else "new", task.name, what))
         reasons += [Reason("upstream", dep, "it has to run first") for dep, known in deps.items() if not known]
         return tuple(reasons)
+
+    def _last_manifest(self, name: str, key: Key | None) -> Manifest | None:
+        """None if it had this very key."""
+        for last_key in self._last_keys(name):
+            if last_key == key:
+                break
+            if last_key and (found := self._manifest(last_key)):
+                return found
+        return None
+
+    def _last_keys(self, name: str) -> Iterator[Key | None]:
+        if latest := self.latest.get(name):
+            yield latest.key
+            return
+        yield self._keys_at_base().get(name)
+        if on_target := self._latest_on_target.get(name):  # the base does not know the key of an emitted task
+            yield on_target.key
+
+    @cached_property
+    def _latest_on_target(self) -> dict[str, Latest]:
+        target = self._session.target_checkout
+        return self._store.history.latest(target) if target else {}
 
     def _is_whole(self, task: Task, key: Key, result: Result) -> bool:
         try:

@@ -74,6 +74,10 @@ def overview(view: RunView) -> Overview:
     counts, (vcpu_seconds, cost) = _counts(len(hits), misses), view.cost(misses)
     zero = min(view.pushed_at or run.started_at, run.started_at)
     ended_at = view.ended_at or max((made.recorded_at or zero for made in misses.values()), default=zero)
+    for name, made in misses.items():
+        if made.status == "CANCELED" and made.duration_s and made.recorded_at is None:  # no worker has reported it
+            began = ended_at - made.duration_s
+            misses[name] = Made(made.status, None, began, began, made.duration_s, ended_at)
     active = sorted(view.active, key=lambda each: each.status != "RUNNING")
     for each in active:
         if each.task not in hits and each.task not in misses:

@@ -36,7 +36,7 @@ class Plan:
 def plan(session: Session, targets: Sequence[str], *, rev: str | None, base: str | None) -> Plan:
     selected = Selected(session, targets, rev, base)
     project, tasks = selected.project, selected.tasks
-    lookup = Lookup(project, passes_at_base=selected.passes_at_base)
+    lookup = Lookup(project, keys_at_base=selected.keys_at_base)
     lookup.needs_files = False
     keys, outputs = selected.follow_hits(lookup)
 

@@ -43,7 +43,7 @@ def run(
     project, store = selected.project, session.store
     if project.has_quarantine:
         _ = project.quarantine  # a broken file must not leave a run behind
-    lookup = Lookup(project, selected.targets if rerun else frozenset(), selected.passes_at_base)
+    lookup = Lookup(project, selected.targets if rerun else frozenset(), selected.keys_at_base)
     record = store.history.begin(session.checkout, store.session, project.commit, project.tree, targets)
     driver = Recorded(selected, lookup, record, jobs, fail_fast=fail_fast)
     driver.save_graph()

@@ -91,12 +91,9 @@ class Selected:
             first = next(target for target in self._sought if target in self._unmatched)
             raise graph.unknown_target(first, [*(self._emitted.tasks if self._emitted else tasks), *checks])
 
-    def passes_at_base(self) -> dict[str, Key]:
-        """By task name: the keys that the store has a pass for."""
-        if self.base is None:
-            return {}
-        keys, outputs = Lookup(self.base).follow_hits(self.prepared_at_base)
-        return {name: keys[name] for name in outputs}
+    def keys_at_base(self) -> dict[str, Key]:
+        """By task name: those that are known without running anything."""
+        return Lookup(self.base).follow_hits(self.prepared_at_base)[0] if self.base else {}
 
     def changes(self) -> "Changes | None":
         if self.base is None or self.base.commit is None:

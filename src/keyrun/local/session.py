@@ -64,6 +64,11 @@ class Session:
         return os.fsencode(self.repository.git_dir).decode(errors="backslashreplace")
 
     @cached_property
+    def target_checkout(self) -> str | None:
+        """The history of the branch that this one is to be merged into."""
+        return None
+
+    @cached_property
     def clone(self) -> str:
         """What tests' records are kept under. Its worktrees share them."""
         return os.fsencode(self.repository.common_dir).decode(errors="backslashreplace")

@@ -53,7 +53,7 @@ class RunView:
     @property
     def forerunners(self) -> list[Among]:
         """Where to look for a task's last key, the nearest first."""
-        return [self.among]
+        return [Among("checkout", each) for each in (self.planned.checkout, self.session.target_checkout) if each]
 
     def ref_of(self, checkout: str) -> str | None:
         return None

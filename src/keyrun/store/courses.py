@@ -24,6 +24,7 @@ _SHOWN: dict[Shown, str] = {
     "hits": "t.source = 'hit'",
 }
 _WITH_EXECUTIONS = "run_tasks t LEFT JOIN executions e ON e.id = t.execution"
+_DURATION = "coalesce(e.duration_s, t.duration_s)"
 _TELLING_FIRST = """CASE WHEN t.status = 'FAILED' THEN 0 WHEN t.source = 'hit' THEN 3 WHEN t.source IS NULL THEN 2
                     ELSE 1 END, coalesce(t.duration_s, 0) DESC, t.task"""
 
@@ -86,7 +87,7 @@ class Courses:
         return self._db.execute(query, (run.number,)).fetchall()
 
     def misses(self, run: RunRecord) -> dict[str, Made]:
-        query = f"""SELECT t.task, t.status, source, leased_at, started_at, e.duration_s, recorded_at, cpu_s
+        query = f"""SELECT t.task, t.status, source, leased_at, started_at, {_DURATION}, recorded_at, cpu_s
                     FROM {_WITH_EXECUTIONS} WHERE run = ? AND {_SHOWN["misses"]}"""
         return {row[0]: Made._make(row[1:]) for row in self._db.execute(query, (run.number,))}
 
@@ -127,6 +128,6 @@ class Courses:
 
     def _written(self, run: RunRecord, condition: str, *values: object) -> list[Written]:
         columns = ", ".join(f"t.{name}" for name in TaskRun._fields)
-        query = f"""SELECT {columns}, tier, worker, e.duration_s FROM {_WITH_EXECUTIONS}
+        query = f"""SELECT {columns}, tier, worker, {_DURATION} FROM {_WITH_EXECUTIONS}
                     WHERE run = ? AND {condition} ORDER BY {_TELLING_FIRST}"""
         return [Written(task_from(row[:-3]), *row[-3:]) for row in self._db.execute(query, (run.number, *values))]

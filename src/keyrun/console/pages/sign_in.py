@@ -56,12 +56,12 @@ def to_provider(visit: TheVisit, hub: TheHub, name: Name, own_url: OwnUrl, then:
 
 @pages("GET /sign-in/{name}/callback", None)
 def from_provider(
-    visit: TheVisit, hub: TheHub, name: Name, state: Name = "", code: Name = "", error: Name = ""
+    visit: TheVisit, hub: TheHub, name: Name, state: Name = "", code: Name = "", iss: Name = "", error: Name = ""
 ) -> Response:
     provider, (attempt, then) = _provider(hub, name), _attempt(visit, hub, name, state)
     if error or not code:
         raise UsageError("sign_in_failed", f"{provider.url} did not sign you in: {error[:100]}", "Try again.")
-    identity = providers.finish(provider, attempt, code, api_url_of(provider.url))
+    identity = providers.finish(provider, attempt, code, iss, api_url_of(provider.url))
     response = _signed_in(visit, *people.enter_by_provider(hub.db, name, provider, identity), then)
     return visit.console.cookie(visit.request, "attempt").clear(response)
 
