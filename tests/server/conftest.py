@@ -5,6 +5,15 @@ from tests.support.gitea import gitea
 from tests.support.site import Site
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Each shared server runs in one of pytest's processes only, for even an idle one takes processor time."""
+    for item in items:
+        used = {*item.fixturenames, item.callspec.params.get("site") if hasattr(item, "callspec") else None}
+        if shared := next((name for name in ("scaled", "single", "bare", "served") if name in used), None):
+            item.add_marker(pytest.mark.xdist_group(shared))
+
+
 @pytest.fixture(scope="session")
 def gitea_server(tmp_path_factory):
     with gitea(tmp_path_factory.mktemp("gitea")) as server:
@@ -23,21 +32,21 @@ def minio(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def single(tmp_path_factory):
     """What `keyrun serve` is with no set-up: SQLite, local disk and its own worker."""
     with Site(tmp_path_factory.mktemp("single")) as site:
         yield site
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def scaled(tmp_path_factory, postgres, minio):
     """PostgreSQL, MinIO, two servers and three workers."""
     with Site(tmp_path_factory.mktemp("scaled"), database=postgres.new_database(), minio=minio) as site:
         yield site
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def bare(tmp_path_factory):
     """With no worker, for tests that play one."""
     with Site(tmp_path_factory.mktemp("bare"), worker={"enabled": False}, lease="10m") as site:

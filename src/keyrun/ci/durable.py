@@ -17,6 +17,8 @@ _VERSION = "1"
 """DBOS hands a workflow only to the version that queued it. Ours hold no state, so every release is the same one."""
 _QUEUES = {"timers": None, "sources": 8, "changes": 3, "plans": 4, "reports": 4, "culprits": 8, "audits": 4, "slow": 2}
 """How many of each run at once on one server. Planning is bound by the processor."""
+_UNHURRIED = ("culprits", "audits", "slow")
+"""Polling is most of an idle server's work. New work does not wait for it, unless its queue is full."""
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _LONGEST_PAUSE_S = 60
 _REPAIR_EVERY_S = 10
@@ -55,7 +57,8 @@ class Durable:
         self._hub.wakes.engine = self
         DBOS.launch()
         for name, concurrency in _QUEUES.items():
-            DBOS.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=0.5)
+            interval_s = 5 if name in _UNHURRIED else 0.5
+            DBOS.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=interval_s)
 
     def stop(self) -> None:
         DBOS.destroy(workflow_completion_timeout_sec=2)
