@@ -1,11 +1,13 @@
 """`keyrun console`: the same pages, about one checkout's runs on this machine."""
 
 import hmac
+import logging
 import secrets
 import threading
 import time
 import webbrowser
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -26,16 +28,19 @@ from keyrun.console.visit import Name, Pages, TheVisit, Visit
 from keyrun.local import history, tests
 from keyrun.local.background import BackgroundRun
 from keyrun.local.hit_rate import HitRate, hit_rate
+from keyrun.local.run import Run
 from keyrun.local.run import run as run_tasks
 from keyrun.local.session import Session, in_session
 from keyrun.local.view import RunView
-from keyrun.model.errors import UsageError
+from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.observer import Observer
 from keyrun.store.courses import Among, Courses
 
 T = TypeVar("T")
 
 _STOPPING_S = 10
+
+_log = logging.getLogger(__name__)
 
 
 def open_console(folder: str, listen: str, announce: Callable[[SetupLink], None], *, in_browser: bool) -> None:
@@ -141,6 +146,8 @@ class _Here:
         self._started = [*(each for each in self._started if not each.result.done()), started]
         while not (started.id or started.result.done()):
             time.sleep(0.02)
+        if started.id:
+            started.result.add_done_callback(_tell_of_error)
         return started.id or started.result.result().run
 
     def stop_runs(self) -> None:
@@ -151,3 +158,10 @@ class _Here:
 
     def _ask(self, operation: Callable[[Session], T]) -> T:
         return in_session(self._folder, Observer(), operation)
+
+
+def _tell_of_error(result: "Future[Run]") -> None:
+    """The request that began the run has long been answered."""
+    if error := result.exception():
+        is_expected = isinstance(error, KeyrunError)
+        _log.error(f"keyrun: a run failed: {error}", exc_info=None if is_expected else error)

@@ -161,6 +161,9 @@ class History:
     def _run(self, row: tuple[Any, ...]) -> RunRecord:
         number, run_id, commit, tree, targets, status, counts, started_at, duration_s, session = row
         if status == "RUNNING" and not self._is_alive(session):
+            now = self._db.execute(f"SELECT {_RUN_COLUMNS} FROM runs WHERE number = ?", (number,)).fetchone()
+            if now and now != row:  # it has ended since the row was read
+                return self._run(now)
             status = "CANCELED"
         counts = decode_column(counts) if counts else None
         return RunRecord(number, run_id, commit, tree, decode_column(targets), status, counts, started_at, duration_s)
