@@ -9,7 +9,7 @@ from html import unescape
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.repo import finish
+from tests.support.repo import Repo, finish
 from tests.support.services import loopback_client
 
 PHONE, DESKTOP = {"width": 360, "height": 740}, {"width": 1280, "height": 900}
@@ -45,7 +45,9 @@ def window(browser, **options):
 
 @contextmanager
 def laptop_console(repo):
-    process = repo.start("console", "--no-browser", "--json")
+    """It starts with a signal ignored, as under nohup."""
+    as_nohup = Repo(repo.path, repo.env, ["sh", "-c", 'trap "" HUP; exec "$@"', "sh", *repo.command])
+    process = as_nohup.start("console", "--no-browser", "--json")
     try:
         yield json.loads(process.stdout.readline())["url"]
     finally:

@@ -34,6 +34,7 @@ from keyrun.local.session import Session, in_session
 from keyrun.local.view import RunView
 from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.observer import Observer
+from keyrun.sandbox.inheritance import stop_ignoring_signals
 from keyrun.store.courses import Among, Courses
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ _log = logging.getLogger(__name__)
 def open_console(folder: str, listen: str, announce: Callable[[SetupLink], None], *, in_browser: bool) -> None:
     """Until a signal comes. The runs that were started from it end with it."""
     in_session(folder, Observer(), lambda session: session.checkout)  # outside a repository, it says so now
+    stop_ignoring_signals()  # only the main thread can, and runs are on others
     here = _Here(folder)
     console = _LaptopConsole(here)
     with bind(listen) as listener:
