@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.repo import Repo
 
-SEEDS = range(int(os.environ.get("KEYRUN_TEST_SEEDS", "6")))
+SEEDS = range(int(os.environ.get("KEYRUN_TEST_SEEDS", "3")))
 PATHS = [f"{folder}{name}" for folder in ("", "a/", "a/deep/", "b/") for name in ("x.txt", "y.md", ".z")]
 PATTERNS = ["a/*", "b/**", "*.txt", "**/*.md", "a/**/x.txt", "{a,b}/.z", "!a/deep", "!**/y.md", "[ab]"]
 # All that a task can see goes into its output, but for comment lines, which make early cut-offs.

@@ -15,7 +15,7 @@ from keyrun.model.trust import LOCAL
 from keyrun.signing.dsse import Signer, verify
 from keyrun.signing.statement import statement
 from keyrun.store.blobs import BadBlob
-from keyrun.store.history import RUNS_KEPT
+from keyrun.store.history import RUNS_KEPT, History
 from keyrun.store.settings import Settings
 from keyrun.store.signer import local_signer
 from keyrun.store.store import Store
@@ -66,6 +66,16 @@ def test_history_keeps_the_newest_runs_of_each_checkout(store):
     kept = store.history.runs("mine", 1000)
     assert (len(kept), kept[0].id, store.history.run(other.id).id) == (RUNS_KEPT, run.id, other.id)
     assert store.db.execute("SELECT count(*) FROM run_tasks").fetchone() == (RUNS_KEPT,)
+
+
+def test_a_run_that_ends_while_it_is_being_read_is_not_taken_for_a_killed_one(store):
+    killed, ending = (store.history.begin("mine", session, None, "tree", []) for session in ("killed", "ending"))
+
+    def is_alive(session):
+        store.history.end(ending, "PASSED", {})
+        return False
+
+    assert [History(store.db, is_alive).run(run.id).status for run in (ending, killed)] == ["PASSED", "CANCELED"]
 
 
 def test_a_store_of_the_first_format_keeps_its_results_and_signatures(tmp_path):
