@@ -7,11 +7,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from keyrun.console.drawing import HEIGHT, WIDTH, draw
+from keyrun.console.layering import in_columns, stack
 from keyrun.plan.course import Course, Made
 
 
 def ran(leased, started, took, signed, status="PASSED"):
     return Made(status, "ran", leased, started, took, signed)
+
+
+def test_edges_that_need_not_cross_do_not():
+    columns, ways = in_columns([(0, 1), (0, 2), (1, 4), (2, 3), (0, 5), (3, 5)])
+    heights = stack(columns, ways.values(), lambda stop: 10)
+    assert [len(column) for column in columns] == [1, 3, 3, 1]
+    assert (heights[1] < heights[2]) == (heights[4] < heights[3]) and heights[1] == heights[4]
 
 
 def edges_of(nodes, edges):

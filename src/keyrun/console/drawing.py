@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fast_sugiyama import from_edges
-
+from keyrun.console.layering import in_columns, stack
 from keyrun.plan.course import Edge, Node
 
 WIDTH, HEIGHT = 196, 42
@@ -54,22 +53,13 @@ def _laid_out(count: int, edges: tuple[Point, ...]) -> tuple[dict[int, Point], d
     bends: dict[Point, list[Point]] = {}
     top = _MARGIN
     for members in _components(edges):
-        # The library numbers the points that it adds after a component's own, so each is laid out by itself.
-        numbered = [(members.index(source), members.index(target)) for source, target in edges if source in members]
-        layout: Any = from_edges(numbered, vertex_spacing=_ROW, dummy_vertices=True, dummy_size=0.25)[0]
-        positions, steps, onward = dict(layout[0]), layout[3], dict(layout[3])
-        layers = sorted({along for _, along in positions.values()}, reverse=True)
-        least = min(across for across, _ in positions.values())
-        own = {n: (_MARGIN + layers.index(y) * _COLUMN, top + round(x - least)) for n, (x, y) in positions.items()}
-        for source, target in steps:
-            if source < len(members):
-                passed = []
-                while target >= len(members):
-                    passed.append(own[target])
-                    target = onward[target]
-                bends[members[source], members[target]] = passed
-        places |= {node: own[n] for n, node in enumerate(members)}
-        top = max(y for _, y in own.values()) + _ROW
+        own = [edge for edge in edges if edge[0] in members]
+        columns, ways = in_columns(own)
+        heights = stack(columns, ways.values(), lambda stop: _ROW if isinstance(stop, int) else _ROW / 4)
+        corners = {s: (_MARGIN + n * _COLUMN, top + round(heights[s])) for n, each in enumerate(columns) for s in each}
+        places |= {node: corners[node] for node in members}
+        bends |= {edge: [corners[stop] for stop in way[1:-1]] for edge, way in ways.items()}
+        top = max(y for _, y in corners.values()) + _ROW
     loose = [n for n in range(count) if n not in places]
     rows = math.ceil(len(loose) / _LOOSE_COLUMNS)
     for position, n in enumerate(loose):
