@@ -193,6 +193,9 @@ def test_kill_9_at_random_points_ends_in_a_correct_run(chain, seed, unique):
             time.sleep(dice.uniform(0.1, 1) * whole_run)
             process.kill()
             statuses.append(finish(process, None).status)
+            if statuses[-1] != -9:
+                # The run that was timed may have met a busier machine than these do.
+                whole_run *= 0.6
         wait_until(lambda: not processes_with(unique))
         chain.run()
         assert chain.output("c", "c") == f"{turn}\nx\n" * 2
