@@ -53,27 +53,29 @@ def test_a_killed_server_loses_no_run_and_doubles_no_charge(site, tmp_path):
 def test_the_other_server_takes_over_what_a_killed_one_was_doing(scaled, tmp_path):
     project = scaled.project(tmp_path, 'task(name = "t", run = "cat x", inputs = ["x"])', {"x": "0"}).watch()
     project.verdict()
-    doomed = scaled.servers[0]
+    doomed, heir = scaled.servers
     slow = "[n for n in range(3000) for m in range(10000) if m < 0]\n"  # so that it is caught planning
     starlark = (project.path / ".keyrun/ci.star").read_text()
     project.write({".keyrun/ci.star": f"{starlark}\n{slow}", "x": "1"})
     project.env["KEYRUN_SERVER"] = doomed.url
-    with scaled.records() as db:
-        scaled.servers[1].process.send_signal(signal.SIGSTOP)
-        try:
-            client = project.start("run", "--remote")
+    # Ended and not paused, as a paused server may hold the writers' turn.
+    heir.stop()
+    client = project.start("run", "--remote")
+    try:
+        with scaled.records() as db:
             query = """SELECT 1 FROM wakes JOIN dbos.workflow_status ON workflow_uuid = workflow
                        WHERE kind = 'run' AND status = 'PENDING' """
             wait_until(lambda: db.value(query))
-            doomed.stop()
-        finally:
-            scaled.servers[1].process.send_signal(signal.SIGCONT)
-            client.kill()
-            client.communicate()
+    finally:
+        doomed.stop()
+        client.kill()
+        client.communicate()
+        earlier = len(heir.lines)
+        heir.start().ready()
     try:
         run = project.reaches(None, "PASSED", "FAILED", check="remote")
         assert (run["status"], run.ran) == ("PASSED", {"t"})
-        assert any("taking over" in line["message"] for line in scaled.servers[1].lines)
+        assert any("taking over" in line["message"] for line in heir.lines[earlier:])
     finally:
         doomed.start().ready()
 
