@@ -1,0 +1,1 @@
+"""GitHub Actions workflows, as data. No I/O."""

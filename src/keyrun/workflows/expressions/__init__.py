@@ -1,0 +1,1 @@
+"""The language inside `${{ }}`, evaluated with values that may not be known."""
