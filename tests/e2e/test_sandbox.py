@@ -90,7 +90,7 @@ def test_a_task_that_got_our_signal_too_is_canceled_not_judged(repo, unique):
 
 
 def test_time_that_keyrun_spends_suspended_is_not_the_tasks(repo):
-    process = repo.define(f"task(name='t', run='{GATE}; seq 200000', timeout='4s')").start("run")
+    process = repo.define(f"task(name='t', run='{GATE}; head -c 2000000 /dev/zero', timeout='4s')").start("run")
     release = at_gate(repo)
     process.send_signal(signal.SIGSTOP)
     release()

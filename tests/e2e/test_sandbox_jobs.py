@@ -1,7 +1,8 @@
-"""Secrets and GPUs in the real sandbox. The driver is made of ordinary files, so no GPU is needed."""
+"""Secrets, slow readers and GPUs in the real sandbox. The driver is made of ordinary files, so no GPU is needed."""
 
 import os
 import threading
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -66,6 +67,11 @@ def install_driver(folder):
 
 def driver_in(folder):
     return find_driver(f"{folder}/dev", f"{folder}/version", [f"{folder}/stubs", f"{folder}/lib"])
+
+
+def test_time_that_keyrun_spends_reading_the_log_is_not_the_tasks(box):
+    said = box.run("head -c 600000 /dev/zero", lambda data: time.sleep(len(data) / 130_000), timeout_s=3)
+    assert len(said) == 600_000
 
 
 def test_a_secret_reaches_the_task_and_no_command_line(box, unique):

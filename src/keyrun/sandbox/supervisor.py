@@ -16,6 +16,8 @@ TICK_S = 0.1
 
 _STALL_S = 1.0
 """A longer gap between two looks means that we were suspended, with the task blocked on its log."""
+_READING_ALLOWED_S = 10.0
+"""A task waits while we read its log, which is not its fault. Bounded, so that endless output still times out."""
 _FILLS_IN_A_TICK = 1 << 30
 _NO_SPACE = b"o space left on device"
 """Go and Node spell it with a small n."""
@@ -31,6 +33,7 @@ class Supervisor:
         self._ending: Ending = "exited"
         self._first_words = self._last_words = b""
         self._spoke_of_space = False
+        self._reading_s = 0.0
         self._least_free = disk.free_bytes(job.workspace.folder)
 
     def follow(self, process: SandboxProcess, limiter: Limiter, cancel: threading.Event) -> None:
@@ -38,11 +41,11 @@ class Supervisor:
         pumps: dict[int, Callable[[], bool]] = {self._output: self._pump}
         looked = time.monotonic()
         deadline = looked + self._job.timeout_s
-        while not process.wait(pumps, max(0, min(deadline, looked + TICK_S) - time.monotonic())):
+        while not process.wait(pumps, max(0, min(deadline + self._reading_s, looked + TICK_S) - time.monotonic())):
             now = time.monotonic()
             if now - looked > _STALL_S:
                 deadline += now - looked - TICK_S
-            if now >= deadline:
+            if now >= deadline + self._reading_s:
                 self._ending = "timeout"
                 return
             if now >= looked + TICK_S:
@@ -80,7 +83,9 @@ class Supervisor:
         recent = self._last_words + data
         self._spoke_of_space = self._spoke_of_space or _NO_SPACE in recent
         self._last_words = recent[-len(_NO_SPACE) :]
+        began = time.monotonic()
         self._log(data)
+        self._reading_s = min(_READING_ALLOWED_S, self._reading_s + time.monotonic() - began)
         return bool(data)
 
     def _disk_was_full(self) -> bool:
