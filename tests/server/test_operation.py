@@ -18,7 +18,7 @@ from tests.support.repo import KEYRUN, Repo, clean_env, wait_until
 from tests.support.site import Site
 
 BUILD = """
-    task(name = "steady", run = "echo built; cp in out", inputs = ["in"], outputs = ["out"])
+    task(name = "steady", run = "echo built; cp -r in out", inputs = ["in"], outputs = ["out"])
     task(name = "clock", run = "date +%N > now", outputs = ["now"])
 """
 
@@ -81,8 +81,9 @@ def test_logs_and_outputs_expire_and_verdicts_and_provenance_do_not(site, tmp_pa
 def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_path, postgres, minio):
     backup = tmp_path / "backup.tar"
     with Site(tmp_path / "old") as old:
-        project = old.project(tmp_path, BUILD, {"in": "1"}).watch()
-        run = project.verdict()
+        project = old.project(tmp_path, BUILD, {"in/a": "1"}).watch()
+        project.verdict()
+        run = project.verdict(project.push("main", {"in/a": "2"}))
         project.api("PUT", "/secrets", body={"name": "KEY", "value": "value", "task": "t"})
         made = old.on_server("backup", backup)
         assert old.on_server("restore", backup, status=2)["error"]["code"] == "conflict"
@@ -100,6 +101,8 @@ def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_p
     with new:
         project.site, new.owner = new, old.owner
         assert project.shown(run) == run
+        change = new.api("GET", f"/runs/{run['run']}/task/key-change", task="steady")
+        assert [each["name"] for each in change["files"]] == ["in/a"], "this server has fetched nothing yet"
         assert project.api("GET", "/log", task="steady")["text"] == "built\n"
         assert project.api("GET", "/secrets")["secrets"][0]["name"] == "KEY"
         assert project.verdict(project.push("main"))["counts"]["hit"] == 2

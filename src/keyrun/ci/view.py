@@ -1,20 +1,22 @@
 """A server's run, for the engine's operations that explain it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from keyrun.auth.roles import Caller
 from keyrun.ci import logs, questions, runs
 from keyrun.ci.hub import Hub
+from keyrun.ci.mirror import Mirror
 from keyrun.ci.queue import active_tasks
 from keyrun.ci.repositories import find_repo
-from keyrun.ci.rows import CHANGES, RunRow
+from keyrun.ci.rows import CHANGES, REPOS, RunRow
 from keyrun.ci.values import ServerRun
 from keyrun.local.failures import Failure
 from keyrun.local.hit_rate import HitRate, hit_rate
 from keyrun.local.session import Session
 from keyrun.local.view import RunView
+from keyrun.model.errors import KeyrunError
 from keyrun.model.results import ActiveTask, TaskRun
 from keyrun.plan.course import Made
 from keyrun.store.courses import Among, Courses, Written
@@ -70,6 +72,13 @@ class ServedView(RunView):
 
     def check_may_read_outputs(self, task: TaskRun) -> None:
         questions.check_may_read_outputs(self._hub, self._caller, self.row, task)
+
+    def fetch_code_of(self, run_id: str) -> None:
+        """Another server may have planned it. What cannot be fetched is reported by whoever misses it."""
+        db = self._hub.db
+        change = CHANGES.get(db, db.value("SELECT change FROM runs WHERE id = ?", run_id))
+        with suppress(KeyrunError):
+            Mirror(self._hub, REPOS.get(db, change.repository)).ensure(change)
 
     @cached_property
     def _workers(self) -> dict[str, str]:

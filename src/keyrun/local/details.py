@@ -145,7 +145,9 @@ def key_change(view: RunView, name: str) -> KeyChange:
         return KeyChange(key, None, [])
     with suppress(BadBlob):
         texts, files = [view.session.store.blobs.read(each) for each in (previous.key, key)], []
-        with suppress(KeyrunError, OSError):  # of several servers, this one may not have fetched the repository
+        for run in (previous.run, view.run.id):
+            view.fetch_code_of(run)
+        with suppress(KeyrunError, OSError):  # the repository may be gone
             files = changed_files(Manifest.decode(texts[0]), Manifest.decode(texts[1]), view.session.objects)
         before, after = map(json.loads, texts)
         found = _differences("", *({**each["task"], "deps": each["deps"]} for each in (before, after)))

@@ -75,6 +75,9 @@ class RunView:
 
     def check_may_read_outputs(self, task: TaskRun) -> None: ...
 
+    def fetch_code_of(self, run_id: str) -> None:
+        """Before its git objects are read."""
+
     def ask_to_stop(self) -> None:
         live.ask_to_stop(self._scratch)
 
