@@ -6,6 +6,7 @@ import anyio
 from mcp import Client, StdioServerParameters
 
 from keyrun.mcp.pages import MAX_ANSWER
+from tests.support.mcp import TOOLS
 
 
 def drive(repo, steps):
@@ -30,7 +31,7 @@ def test_an_agent_plans_runs_reads_the_failure_and_mends_it(repo):
 
     async def steps(call, client):
         names = {tool.name for tool in (await client.list_tools()).tools}
-        assert names == {"ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget"}
+        assert names == TOOLS
         assert (await call("ci_failures", True))["error"]["code"] == "no_runs"
         assert await call("ci_plan") == repo.plan()
         assert (await call("ci_run"))["status"] == "FAILED"

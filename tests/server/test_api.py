@@ -24,6 +24,7 @@ from schemathesis.specs.openapi import checks
 
 from keyrun.api.app import make_app
 from tests.support.github import github
+from tests.support.github_actions import failed
 from tests.support.github_site import BAD, DEFINITIONS, GOOD, OnGitHub, install_app
 from tests.support.hand_worker import HandWorker
 from tests.support.repo import wait_until
@@ -73,6 +74,12 @@ WHO_MAY = {
     "GET /api/v1/runs/{run}/task/history": READERS,
     "GET /api/v1/hit-rate": READERS,
     "GET /api/v1/queue": READERS,
+    "GET /api/v1/actions/overview": READERS,
+    "GET /api/v1/actions/costs": READERS,
+    "GET /api/v1/actions/verdict": READERS,
+    "GET /api/v1/actions/settings": READERS,
+    "POST /api/v1/actions/rerun": RUNNERS,
+    "PUT /api/v1/actions/settings": ADMINS,
     "POST /api/v1/runs": RUNNERS,
     "POST /api/v1/preflights": RUNNERS,
     "POST /api/v1/preflights/history": RUNNERS,
@@ -292,6 +299,14 @@ def tour(site, hub, folder, neighbour):
     project.reaches(commit, "HELD", pull_request=number)
     site.api("POST", "/plan", body={"repo": name, "pull_request": number})
     project.api("POST", "/approve", pull_request=number)
+    lost = failed(said=["The runner has received a shutdown signal."], runner="box")
+    hub.repositories[hosted.slug].actions.run(
+        lost, failed("lint", "error: no"), commit=commit, branch="agent/lax", pull=number
+    )
+    for path in ("overview", "costs", "verdict"):
+        project.api("GET", f"/actions/{path}", refresh=True, pull_request=number)
+    assert site.api("POST", "/actions/rerun", body={"repo": name, "pull_request": number})["runs"]
+    site.api("PUT", "/actions/settings", body=site.api("GET", "/actions/settings")["settings"])
     project.api("PATCH", "/repos", body={"ignored": ["wip/*"]})
     project.api("PUT", "/checks", body={"name": "e2e", "url": hub.url, "post_merge": True})
     project.api("DELETE", "/checks", name="e2e")

@@ -1,43 +1,20 @@
 """The official MCP client, at /mcp and on the standard input of `keyrun mcp`."""
 
-import json
-from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
-import httpx
 import pytest
 from mcp import Client, StdioServerParameters
-from mcp.client.streamable_http import streamable_http_client
 
 from tests.support.github import github
 from tests.support.github_site import BAD, OnGitHub
-
-TOOLS = {"ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget"}
+from tests.support.mcp import TOOLS, called, served
 
 
 @pytest.fixture
 def hosted(single, tmp_path):
     with github(tmp_path / "github") as hub:
         yield OnGitHub(single, hub, tmp_path)
-
-
-@asynccontextmanager
-async def served(site, token):
-    async with (
-        httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {token}"}, trust_env=False, verify=False, timeout=60
-        ) as http,
-        Client(streamable_http_client(f"{site.url}/mcp", http_client=http)) as client,
-    ):
-        yield client
-
-
-async def called(client, tool, is_error=False, **arguments):
-    answer = await client.call_tool(tool, arguments)
-    assert answer.is_error == is_error, answer.content
-    assert json.loads(answer.content[0].text) == answer.structured_content
-    return answer.structured_content["error"]["code"] if is_error else answer.structured_content
 
 
 def test_every_tool_works_on_a_pull_request_with_the_callers_own_rights(single, hosted):
@@ -82,8 +59,9 @@ def test_every_tool_works_on_a_pull_request_with_the_callers_own_rights(single, 
             assert await called(client, "ci_run", True, **about) == "forbidden"
         async with served(single, single.token("member", repositories=["another"])) as client:
             for tool in TOOLS:
+                asked = {"repo": project.name} if tool in ("ci_overview", "ci_costs") else about
                 task = {"task": "test"} if tool in ("ci_logs", "ci_explain") else {}
-                assert await called(client, tool, True, **about, **task) == "unknown_repository"
+                assert await called(client, tool, True, **asked, **task) == "unknown_repository"
 
     anyio.run(main)
 

@@ -25,7 +25,8 @@ import jwt
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from tests.support.github_schemas import check, filled
+from tests.support.github_actions import ACTIONS_ROUTES, Actions, ActionsApi, stamp
+from tests.support.github_schemas import Refusal, check, filled, found
 from tests.support.services import loopback_client
 
 GIT_ENV = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
@@ -41,17 +42,13 @@ ROUTES = (
     ("POST", REPO + r"/check-runs", "installation", "_new_check_run"),
     ("GET", REPO + r"/check-runs/(\d+)", "installation", "_get_check_run"),
     ("PATCH", REPO + r"/check-runs/(\d+)", "installation", "_update_check_run"),
-    ("GET", REPO + r"/check-runs/(\d+)/annotations", "installation", "_list_annotations"),
+    ("GET", REPO + r"/check-runs/(\d+)/annotations", "user installation", "_list_annotations"),
     ("GET", REPO + r"/hooks", "user", "_list_hooks"),
     ("POST", REPO + r"/hooks", "user", "_new_hook"),
     ("PATCH", REPO + r"/hooks/(\d+)", "user", "_update_hook"),
+    *((verb, path.replace("REPO", REPO), "user installation", name) for verb, path, name in ACTIONS_ROUTES),
 )
 """Who may call each is what keyrun's App is permitted, which leaves out statuses and hooks."""
-
-
-class Refusal(Exception):
-    def __init__(self, status, message, headers=None):
-        self.answer = status, check("BasicError", {"message": message, "status": str(status)}), headers or {}
 
 
 class Caller(NamedTuple):
@@ -78,6 +75,7 @@ class Pull:
     head: str | None = None
     is_open: bool = True
     is_source_deleted: bool = False
+    is_draft: bool = False
 
 
 @dataclass
@@ -90,6 +88,7 @@ class Repository:
     statuses: list = field(default_factory=list)
     hooks: dict = field(default_factory=dict)
     has_app: bool = True
+    actions: Actions = field(default_factory=Actions)
 
     def git(self, *arguments, text=None):
         options = {"env": GIT_ENV, "input": text, "text": True, "check": True, "stdout": subprocess.PIPE}
@@ -118,19 +117,17 @@ def _user(login, bot=False):
     return filled("SimpleUser", login=login, type="Bot" if bot else "User")
 
 
-def _found(value):
-    if value is None:
-        raise Refusal(404, "Not Found")
-    return value
-
-
-class GitHub:
+class GitHub(ActionsApi):
     def __init__(self, folder, port):
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api/v3"
         self.token = f"ghp_{secrets.token_hex(18)}"
         self.rate_limit = None
         """Set it to headers, such as {"retry-after": "1"} or {}, and the API refuses every call with them."""
+        self.allowance = None
+        """Set it to how many of 5,000 calls are left in this hour."""
+        self.before_call = lambda path: None
+        """It may raise a Refusal."""
         self.token_life_s = 3600
         self.webhook_secret = None
         """That of the newest App."""
@@ -153,6 +150,18 @@ class GitHub:
         repository.git("config", "uploadpack.allowAnySHA1InWant", "true")
         self.repositories[slug] = repository
         return repository.path
+
+    def with_actions(self, slug, **about):
+        self.new_repository(slug)
+        self.repositories[slug].actions = Actions(**about)
+        return self.repositories[slug].actions
+
+    def pull_at(self, slug, commit, branch="work", target="main", fork=False, draft=False):
+        """A pull request whose commits git does not have."""
+        pulls = self.repositories[slug].pulls
+        number = len(pulls) + 1
+        pulls[number] = Pull(number, f"refs/heads/{branch}", target, "alice", False, fork, commit, is_draft=draft)
+        return number
 
     def open_pull(self, slug, branch, target="main", author="alice", bot=False, fork=False):
         """For a fork, give a ref such as refs/forks/x. Heads catch up with their branches at each request."""
@@ -197,6 +206,8 @@ class GitHub:
 
     def answer(self, method, target, headers, data):
         path, _, query = target.partition("?")
+        if path.startswith("/storage/"):
+            return self._stored_log(path, headers)
         if not path.startswith("/api/v3/"):
             return self._serve_git(method, path, query, headers, data)
         with self._lock:
@@ -210,11 +221,18 @@ class GitHub:
                 if headers.get("if-none-match") == extra["etag"]:
                     status, content, extra = 304, b"", {"etag": extra["etag"]}
             self.requests.append((method, path, status))
+            if self.allowance is not None:
+                self.allowance = max(0, self.allowance - (status != 304))
+                limits = {"limit": 5000, "remaining": self.allowance, "reset": int(time.time()) + 1800}
+                extra |= {f"x-ratelimit-{name}": str(figure) for name, figure in limits.items()}
         return status, content, extra | {"content-type": "application/json", "x-github-enterprise-version": "3.21.0"}
 
     def _route(self, method, path, query, headers, data):
         if self.rate_limit is not None:
             raise Refusal(403, "You have exceeded a secondary rate limit.", self.rate_limit)
+        if self.allowance == 0:
+            raise Refusal(403, "API rate limit exceeded for user ID 1.")
+        self.before_call(path)
         for verb, pattern, callers, name in ROUTES:
             if verb == method and (match := re.fullmatch(pattern, path)):
                 caller, arguments = Caller("anyone"), list(match.groups())
@@ -244,14 +262,14 @@ class GitHub:
         return Caller("app", int(claims["iss"]))
 
     def _repository(self, caller, slug):
-        repository = _found(self.repositories.get(slug))
+        repository = found(self.repositories.get(slug))
         is_in_scope = caller.repositories is None or slug.partition("/")[2] in caller.repositories
-        return _found(repository if caller.kind == "user" or (repository.has_app and is_in_scope) else None)
+        return found(repository if caller.kind == "user" or (repository.has_app and is_in_scope) else None)
 
     def _serve_git(self, method, path, query, headers, data):
         try:
             with self._lock:
-                slug = _found(re.fullmatch(r"/([^/]+/[^/]+?)(?:\.git)?/(info/refs|git-\w+-pack)", path))
+                slug = found(re.fullmatch(r"/([^/]+/[^/]+?)(?:\.git)?/(info/refs|git-\w+-pack)", path))
                 login = base64.b64decode(headers.get("authorization", "").removeprefix("Basic ")).decode()
                 caller = self._caller(login.partition(":")[2])
                 if caller.kind == "app" or (caller.kind != "user" and "git-receive-pack" in path + query):
@@ -270,8 +288,8 @@ class GitHub:
         extra.pop("Content-Length", None)
         return int(extra.pop("Status", "200")[:3]), content, extra
 
-    def _page(self, request, items, model, render):
-        size, page = min(int(request.query.get("per_page", 30)), 100), int(request.query.get("page", 1))
+    def _page(self, request, items, model, render, most=100):
+        size, page = min(int(request.query.get("per_page", 30)), most), int(request.query.get("page", 1))
         link = f'<{self.api_url}{request.path}?{urlencode(request.query | {"page": page + 1})}>; rel="next"'
         body = [check(model, render(item)) for item in list(items)[(page - 1) * size : page * size]]
         return 200, body, {"link": link} if page * size < len(items) else {}
@@ -280,7 +298,7 @@ class GitHub:
         return 200, check("ApiOverview", filled("ApiOverview")), {}
 
     def _convert(self, request, code):
-        self._codes.remove(_found(code if code in self._codes else None))
+        self._codes.remove(found(code if code in self._codes else None))
         self._apps.add(app_id := next(self._ids))
         form = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
         app = {"id": app_id, "slug": "keyrun", "html_url": f"{self.url}/github-apps/keyrun"}
@@ -306,14 +324,16 @@ class GitHub:
     def _pull(self, model, repository, pull):
         home = origin = filled("Repository", id=repository.id, full_name=repository.slug)
         if pull.fork:
-            origin = filled("Repository", id=10**6 + pull.number, full_name=f"{pull.author}/fork", fork=True)
+            origin = filled("Repository", id=10**6, full_name=f"{pull.author}/fork", fork=True)
         head = {"ref": pull.source.split("/", 2)[2], "sha": pull.head}
         head = filled(f"{model}PropHead", **head, repo=None if pull.is_source_deleted else origin)
         base = filled(f"{model}PropBase", ref=pull.target, repo=home)
         state, user = "open" if pull.is_open else "closed", _user(pull.author, pull.bot)
-        return filled(model, number=pull.number, state=state, user=user, head=head, base=base)
+        more = {"draft": pull.is_draft, "created_at": stamp(time.time() // 86_400 * 86_400 - 40 * 86_400)}
+        return filled(model, number=pull.number, state=state, user=user, head=head, base=base, **more)
 
     def _list_pulls(self, request, repository):
+        repository.actions.require("pull_requests")
         repository.follow_branches()
         pulls = [pull for pull in repository.pulls.values() if pull.is_open]
         pulls = pulls if request.query.get("direction") == "asc" else pulls[::-1]
@@ -322,7 +342,7 @@ class GitHub:
 
     def _get_pull(self, request, repository, number):
         repository.follow_branches()
-        pull = _found(repository.pulls.get(int(number)))
+        pull = found(repository.pulls.get(int(number)))
         return 200, check("PullRequest", self._pull("PullRequest", repository, pull)), {}
 
     def _new_status(self, request, repository, sha):
@@ -346,7 +366,7 @@ class GitHub:
         return 200, self._change_check_run(request, repository, int(number)), {}
 
     def _change_check_run(self, request, repository, number):
-        run, changes = _found(repository.check_runs.get(number)), dict(request.body)
+        run, changes = found(repository.check_runs.get(number)), dict(request.body)
         if run["app_id"] != request.caller.app_id:
             raise Refusal(403, "Invalid app_id")
         assert run["status"] != "completed" or "status" not in changes, "a completed check run keeps its conclusion"
@@ -366,10 +386,12 @@ class GitHub:
         return check("CheckRun", filled("CheckRun", **shown, output=output, app=app))
 
     def _get_check_run(self, request, repository, number):
-        return 200, self._check_run(_found(repository.check_runs.get(int(number)))), {}
+        return 200, self._check_run(found(repository.check_runs.get(int(number)))), {}
 
     def _list_annotations(self, request, repository, number):
-        notes = _found(repository.check_runs.get(int(number)))["annotations"]
+        repository.actions.require("checks")
+        job = repository.actions.job_by_check_run(int(number))
+        notes = job.annotations if job else found(repository.check_runs.get(int(number)))["annotations"]
         return self._page(request, notes, "CheckAnnotation", lambda note: filled("CheckAnnotation", **note))
 
     def _hook(self, hook):
@@ -386,7 +408,7 @@ class GitHub:
         return 201, self._hook(hook), {}
 
     def _update_hook(self, request, repository, number):
-        hook = _found(repository.hooks.get(int(number)))
+        hook = found(repository.hooks.get(int(number)))
         hook.update(check("ReposOwnerRepoHooksHookIdPatchBody", request.body))
         return 200, self._hook(hook), {}
 

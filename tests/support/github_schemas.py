@@ -25,6 +25,17 @@ def check(name, body):
     return body
 
 
+class Refusal(Exception):
+    def __init__(self, status, message, headers=None):
+        self.answer = status, check("BasicError", {"message": message, "status": str(status)}), headers or {}
+
+
+def found(value):
+    if value is None:
+        raise Refusal(404, "Not Found")
+    return value
+
+
 def filled(model, /, **fields):
     return _required(model) | fields
 

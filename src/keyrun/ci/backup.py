@@ -30,7 +30,7 @@ TABLES = (
     *("executions", "results", "signers", "runs", "run_tasks", "latest_tasks", "resolutions", "tests", "settings"),
     *("wakes", "tokens", "secrets", "audit_log", "repositories", "external_checks", "branches", "pushes", "changes"),
     *("reports", "jobs", "job_manifests", "wants", "leases", "workers", "blobs", "budgets", "spending"),
-    *("graphs", "sign_ins"),
+    *("graphs", "sign_ins", "actions_sources", "actions_pages", "actions_runs", "actions_jobs", "actions_settings"),
 )
 """All but what lasts only as long as a process."""
 

@@ -2,7 +2,7 @@
 
 import time
 
-from keyrun.ci import expiry, external, inquiries, leases, sources
+from keyrun.ci import expiry, external, inquiries, insights, leases, sources
 from keyrun.ci.advancing import advance
 from keyrun.ci.durable import Chore
 from keyrun.ci.holds import refresh_holds
@@ -10,6 +10,7 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.preparing import prepare
 from keyrun.ci.reporting import report
 from keyrun.ci.repositories import keep_watching
+from keyrun.ci.rows import REPOS
 from keyrun.ci.wakes import Kind
 
 _DAY_S = 24 * 3600
@@ -20,8 +21,8 @@ def start(hub: Hub) -> None:
         leases.forgive(hub)
         hub.wakes.ensure("tick")
         hub.wakes.ensure("expire", delay_s=_DAY_S)
-        for name in hub.db.column("SELECT name FROM repositories WHERE is_active = 1"):
-            keep_watching(hub, name)
+        for repo in REPOS.select(hub.db, "is_active = 1"):
+            keep_watching(hub, repo)
 
 
 def _tick(hub: Hub, _: str) -> float:
@@ -55,4 +56,5 @@ CHORES: dict[Kind, Chore] = {
     "audit": Chore("audits", inquiries.answer),
     "daily_audit": Chore("slow", inquiries.daily_audit),
     "expire": Chore("slow", _expire),
+    "actions": Chore("insights", insights.sync_in_turn),
 }

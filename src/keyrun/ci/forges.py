@@ -4,7 +4,9 @@ import json
 
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import Repo
+from keyrun.forge.actions import Actions
 from keyrun.forge.clients import open_forge
+from keyrun.forge.github import GitHub
 from keyrun.forge.github_app import App
 from keyrun.forge.protocol import Forge
 
@@ -21,6 +23,11 @@ def forge_of(hub: Hub, repo: Repo) -> Forge | None:
     forge = open_forge(repo.forge, repo.api_url, repo.slug, token=login[1] if login else None, app=app)
     hub.forges[repo.name] = made_from, forge
     return forge
+
+
+def actions_of(hub: Hub, repo: Repo) -> Actions | None:
+    forge = forge_of(hub, repo)
+    return forge.actions if isinstance(forge, GitHub) else None
 
 
 def git_login(hub: Hub, repo: Repo) -> tuple[str, str] | None:

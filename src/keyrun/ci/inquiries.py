@@ -18,7 +18,7 @@ from keyrun.ci.revoking import redo_what_used
 from keyrun.ci.rows import CHANGES, JOBS, REPOS, RUNS, Change, Repo, Request, RunRow
 from keyrun.ci.runs import Which, find_change
 from keyrun.ci.session import ServedSession, open_session
-from keyrun.ci.sources import active_repo
+from keyrun.ci.sources import tested_repo
 from keyrun.local.audit import Audit, Finding, Problem, Skipped, recheck
 from keyrun.local.culprit import culprit
 from keyrun.model.errors import KeyrunError
@@ -60,7 +60,7 @@ def ask_audit(hub: Hub, caller: Caller, repo: Repo, sample: int, of: Change | No
 
 
 def daily_audit(hub: Hub, name: str) -> float | None:
-    if not (repo := active_repo(hub, name)):
+    if not (repo := tested_repo(hub, name)):
         return None
     if hub.config.audit_sample and repo.default_branch:
         ask_audit(hub, OPERATOR, repo, hub.config.audit_sample)

@@ -10,9 +10,9 @@ from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
 from keyrun.ci import policy
 from keyrun.ci.endings import end_run
-from keyrun.ci.forges import app_for, forge_of, sealed_login
+from keyrun.ci.forges import actions_of, app_for, forge_of, sealed_login
 from keyrun.ci.hub import Hub
-from keyrun.ci.mirror import Mirror
+from keyrun.ci.mirror import Heads, Mirror
 from keyrun.ci.policy import is_protected
 from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, Repo, RunRow
 from keyrun.ci.sources import active_repo, note_branches
@@ -51,10 +51,13 @@ def info(hub: Hub, repo: Repo) -> RepositoryInfo:
     checks = [ExternalCheck(c.name, urlsplit(c.url).netloc.rpartition("@")[2], *c[4:]) for c in rows]
     synced_at = timestamp(repo.synced_at) if repo.synced_at else None
     own = repo.name, repo.url, repo.forge, repo.default_branch, repo.policy
-    return RepositoryInfo(*own, checks, synced_at, repo.error, repo.hits_rerun, repo.wrong_hits, _notes(hub, repo))
+    state = synced_at, repo.error, repo.hits_rerun, repo.wrong_hits, _notes(hub, repo)
+    return RepositoryInfo(*own, checks, *state, is_insights_only=repo.is_insights_only)
 
 
 def _notes(hub: Hub, repo: Repo) -> list[str]:
+    if repo.is_insights_only:
+        return ["only its GitHub Actions are read; to run its tasks too, remove it and add it again"]
     if repo.default_branch is None:
         return ["it has no default branch yet; the first that it gets will be taken"]
     if not is_protected(repo, repo.default_branch):
@@ -74,16 +77,21 @@ def add(
     token: str | None,
     rules: Policy,
     own_url: str,
+    *,
+    is_insights_only: bool = False,
 ) -> AddedRepository:
     caller.require_every_repository("add one")
     _refuse_if_taken(hub, name, url)
     _check_submodules(caller, rules.submodules)
     secret = secrets.token_hex(32)
-    repo = _located(hub, name, url, forge, token)._replace(
-        hook_secret=hub.vault.seal(secret, "hook", name), policy=rules
+    if is_insights_only and forge not in (None, "github"):
+        raise UsageError("usage", "insights are for repositories on GitHub", "Leave one of the two options out.")
+    repo = _located(hub, name, url, "github" if is_insights_only else forge, token)._replace(
+        hook_secret=hub.vault.seal(secret, "hook", name), policy=rules, is_insights_only=is_insights_only
     )
     try:
-        heads = Mirror(hub, repo).remote_heads()
+        actions = actions_of(hub, repo) if is_insights_only else None
+        heads = Heads({}, actions.about().default_branch) if actions else Mirror(hub, repo).remote_heads()
     except MachineError as error:
         hint = "Check the address, which the server must be able to reach, and the token."
         raise UsageError("repository_unreachable", error.message, hint) from None
@@ -99,7 +107,7 @@ def add(
         hub.set_setting(f"own-url {name}", own_url)
         note(hub.db, caller, "repo.add", repo.url, name)
         hub.wakes.wake("branches", name)
-        keep_watching(hub, name)
+        keep_watching(hub, repo)
     about = vars(info(hub, repo))
     notes = about["notes"]
     hook_url = f"{hub.url or own_url}/api/v1/hooks/repos/{name}"
@@ -108,7 +116,8 @@ def add(
             notes.append("it is polled as a plain git remote; for pull requests and checks, give --forge and a token")
         return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
     try:
-        client.ensure_webhook(hook_url, secret)
+        if not is_insights_only:
+            client.ensure_webhook(hook_url, secret)
     except MachineError as error:
         notes.append(f"add the webhook by hand, for pushes and pull requests; until then it is polled: {error.message}")
     return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
@@ -119,9 +128,12 @@ def run_page(hub: Hub, run: RunRow) -> str:
     return f"{hub.url or hub.setting(f'own-url {run.repository}') or hub.home.url}/runs/{run.id}"
 
 
-def keep_watching(hub: Hub, name: str) -> None:
-    hub.wakes.ensure("poll", name)
-    hub.wakes.ensure("daily_audit", name, delay_s=_DAY_S)
+def keep_watching(hub: Hub, repo: Repo) -> None:
+    if not repo.is_insights_only:
+        hub.wakes.ensure("poll", repo.name)
+        hub.wakes.ensure("daily_audit", repo.name, delay_s=_DAY_S)
+    if repo.forge == "github":
+        hub.wakes.ensure("actions", repo.name)
 
 
 def configure(hub: Hub, caller: Caller, name: str, changes: dict[str, Any]) -> RepositoryInfo:

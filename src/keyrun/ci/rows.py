@@ -42,6 +42,8 @@ class Repo(NamedTuple):
     error: str | None = None
     hits_rerun: int = 0
     wrong_hits: int = 0
+    is_insights_only: bool = False
+    """Its GitHub Actions are read, and nothing of it is fetched or run."""
 
 
 class ExternalCheckRow(NamedTuple):

@@ -20,11 +20,11 @@ _AFTER_A_FAILURE_S = 10
 
 
 def poll(hub: Hub, name: str) -> float | None:
-    if not (repo := active_repo(hub, name)):
+    if not (repo := tested_repo(hub, name)):
         return None
     interval_s = hub.config.poll_git if repo.forge == "git" else hub.config.poll_forge
     try:
-        with _errors_shown(hub, repo):
+        with errors_shown(hub, repo):
             if Mirror(hub, repo).remote_heads().branches != known_branches(hub, name):
                 hub.wakes.wake("branches", name)
             if forge := forge_of(hub, repo):
@@ -47,15 +47,19 @@ def active_repo(hub: Hub, name: str) -> Repo | None:
     return REPOS.first(hub.db, "name = ? AND is_active = 1", name)
 
 
+def tested_repo(hub: Hub, name: str) -> Repo | None:
+    return REPOS.first(hub.db, "name = ? AND is_active = 1 AND is_insights_only = 0", name)
+
+
 def known_branches(hub: Hub, name: str) -> dict[str, GitId]:
     return dict(hub.db.execute("SELECT name, commit_id FROM branches WHERE repository = ?", (name,)))
 
 
 def sync_branches(hub: Hub, name: str) -> None:
-    if not (repo := active_repo(hub, name)):
+    if not (repo := tested_repo(hub, name)):
         return
     mirror, before = Mirror(hub, repo, is_patient=False), known_branches(hub, name)
-    with _errors_shown(hub, repo):
+    with errors_shown(hub, repo):
         if repo.default_branch is None:
             repo = repo._replace(default_branch=mirror.remote_heads().default)
             REPOS.update(hub.db, name, default_branch=repo.default_branch)
@@ -87,9 +91,9 @@ def note_branches(hub: Hub, name: str, branches: dict[str, GitId]) -> None:
 
 def sync_pull(hub: Hub, subject: str) -> None:
     name, number = subject.split(" ")
-    if not (repo := active_repo(hub, name)) or not (forge := forge_of(hub, repo)):
+    if not (repo := tested_repo(hub, name)) or not (forge := forge_of(hub, repo)):
         return
-    with _errors_shown(hub, repo):
+    with errors_shown(hub, repo):
         pull = forge.pull_request(int(number))
     ref = f"refs/pull/{number}/head"
     with hub.db.transaction():
@@ -139,7 +143,7 @@ def _queue_has_a_fork(hub: Hub, repo: Repo, branches: dict[str, GitId]) -> bool:
 
 
 @contextmanager
-def _errors_shown(hub: Hub, repo: Repo) -> Iterator[None]:
+def errors_shown(hub: Hub, repo: Repo) -> Iterator[None]:
     try:
         yield
     except KeyrunError as error:

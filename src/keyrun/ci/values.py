@@ -1,6 +1,6 @@
 """What the server's operations return. The API, `--json` and the MCP tools all show these."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from keyrun.admission.budgets import AccountKind, Period
@@ -120,6 +120,7 @@ class RepositoryInfo:
     hits_rerun: int
     wrong_hits: int
     notes: list[str]
+    is_insights_only: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)

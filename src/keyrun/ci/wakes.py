@@ -23,6 +23,7 @@ Kind = Literal[
     "tick",
     "daily_audit",
     "expire",
+    "actions",
 ]
 
 

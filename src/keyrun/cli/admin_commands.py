@@ -184,10 +184,13 @@ def _read_secret(prompt: str) -> str:
 @click.argument("name")
 @click.argument("url")
 @click.option("--forge", type=click.Choice(["github", "gitea", "forgejo", "git"]), help="Default: found out from URL.")
+@click.option("--insights-only", is_flag=True, help="Only read its GitHub Actions: fetch and run nothing.")
 @_policy_options
 @json_option
 @click.pass_obj
-def add_repo(folder: str, /, name: str, url: str, forge: str | None, as_json: bool, **policy: Any) -> None:
+def add_repo(
+    folder: str, /, name: str, url: str, forge: str | None, insights_only: bool, as_json: bool, **policy: Any
+) -> None:
     """Check every push to the repository at URL, starting with its head.
 
     URL is on GitHub, Gitea or Forgejo, or is any git remote or path, which is then polled.
@@ -201,6 +204,7 @@ def add_repo(folder: str, /, name: str, url: str, forge: str | None, as_json: bo
         "url": os.path.abspath(os.path.join(folder, url)) if is_path else url,
         "forge": forge,
     } | _policy(**policy)
+    body |= {"insights_only": True} if insights_only else {}
     ask(AddedRepository, lambda client: client.post("/repos", **body), as_json, server_text.repository)
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import TextIO, TypeVar
 
 from keyrun.model.errors import KeyrunError, MachineError
@@ -13,6 +14,7 @@ from keyrun.model.plain import plain, plain_error
 from keyrun.model.text import printable
 
 T = TypeVar("T")
+_PART = 2000
 
 
 @contextmanager
@@ -34,7 +36,25 @@ def write(stream: TextIO, text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    write(sys.stdout, json.dumps(plain(value), check_circular=False) + "\n")
+    with writing_to(sys.stdout):
+        sys.stdout.writelines(_pieces(value))
+        sys.stdout.write("\n")
+
+
+def _pieces(value: object) -> Iterator[str]:
+    """A long list is written a part at a time, for its JSON takes several times its own memory."""
+    if is_dataclass(value):
+        yield "{"
+        for position, (name, item) in enumerate(vars(value).items()):
+            yield f'{", " * bool(position)}"{name}": '
+            yield from _pieces(item)
+        yield "}"
+    elif type(value) is list and len(value) > _PART:
+        for start in range(0, len(value), _PART):
+            yield (", " if start else "[") + json.dumps(plain(value[start : start + _PART]), check_circular=False)[1:-1]
+        yield "]"
+    else:
+        yield json.dumps(plain(value), check_circular=False)
 
 
 def show(value: T, as_json: bool, render: Callable[[T], str]) -> None:

@@ -61,13 +61,18 @@ def repository(value: values.RepositoryInfo) -> str:
     protected = [value.default_branch or "no branch yet"] if policy.protected is None else policy.protected
     lists = {"protected": protected, "release": policy.release, "ignored": policy.ignored}
     lists |= {"agents": [*policy.agent_accounts, *policy.agent_branches], "submodules": policy.submodules}
-    rows = [(label, ", ".join(names)) for label, names in lists.items() if names]
+    rows = [(label, ", ".join(names)) for label, names in lists.items() if names and not value.is_insights_only]
     rows += labelled("checks", [f"{c.name} at {c.url}" + ", required" * c.required for c in value.external_checks])
     rows += [("audited", f"{counted(value.hits_rerun, 'hit')} run again, {value.wrong_hits} wrong")] * bool(
         value.hits_rerun
     )
     rows += labelled("error", filter(None, [value.error]))
-    if isinstance(value, values.AddedRepository) and value.forge != "git" and value.notes:
+    if (
+        isinstance(value, values.AddedRepository)
+        and value.forge != "git"
+        and value.notes
+        and not value.is_insights_only
+    ):
         rows += [("webhook", value.webhook_url), ("secret", value.webhook_secret)]
     rows += labelled("note", value.notes)
     return "\n".join([f"{value.name}: {value.url} ({value.forge})", *table(("", *row) for row in rows)])

@@ -12,12 +12,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from keyrun.admission.prices import dollars
-from keyrun.console import assets, drawing
+from keyrun.console import assets, drawing, plots
 from keyrun.console.colours import coloured
 from keyrun.model import wording
 from keyrun.model.results import LIVE_LOG_SIZE
 from keyrun.model.text import escaped
-from keyrun.model.units import format_duration, format_size
+from keyrun.model.units import format_size, format_span
 
 _AGES = ((86_400, "day"), (3600, "hour"), (60, "minute"))
 
@@ -31,16 +31,18 @@ def _as_text(value: object) -> object:
 
 
 def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours}h{minutes}m" if hours else format_duration(seconds) if seconds else "0s"
+    return "" if seconds is None else format_span(seconds)
 
 
 def _dollars(amount: float | None) -> str:
     if amount is None:
         return ""
     return dollars(amount if amount >= 1 or not amount else round(amount, 2 - math.floor(math.log10(abs(amount)))))
+
+
+def _figure(number: float | None) -> str:
+    """As it would be typed."""
+    return "" if number is None else f"{number:.12g}"
 
 
 def _ago(timestamp: str | None) -> Markup:
@@ -96,8 +98,11 @@ _ENVIRONMENT.filters |= {
     "counted": lambda number, noun, plural=None: f"{number:,} {noun if number == 1 else plural or f'{noun}s'}",
     "dollars": _dollars,
     "duration": _duration,
+    "figure": _figure,
     "json": lambda value: json.dumps(value, indent=2, ensure_ascii=False),
     "labelled": _labelled,
+    "money": wording.money,
+    "pairs": lambda table: "\n".join(f"{name} = {value}" for name, value in table.items()),
     "number": "{:,}".format,
     "prose": _prose,
     "rate": _rate,
@@ -106,5 +111,11 @@ _ENVIRONMENT.filters |= {
     "sentence": _sentence,
     "share": _share,
     "size": format_size,
+    "whole": "{:,.0f}".format,
 }
-_ENVIRONMENT.globals |= {"asset": assets.address, "draw": drawing.draw, "live_log_size": LIVE_LOG_SIZE}
+_ENVIRONMENT.globals |= {
+    "asset": assets.address,
+    "bars": plots.bars,
+    "draw": drawing.draw,
+    "live_log_size": LIVE_LOG_SIZE,
+}

@@ -16,7 +16,7 @@ from keyrun.ci.rows import CHANGES
 from keyrun.ci.view import hit_rate_of, viewing
 from keyrun.console import assets
 from keyrun.console.app import Console, Section
-from keyrun.console.pages import access, budgets, fleet, lists, repos, run, sign_in, task
+from keyrun.console.pages import access, actions, budgets, fleet, lists, repos, run, sign_in, task
 from keyrun.console.visit import Visit
 from keyrun.local.history import RunSummary
 from keyrun.local.hit_rate import HitRate
@@ -34,6 +34,7 @@ class ServedConsole(Console):
         Section("repos", "Repositories"),
         Section("tests", "Tests"),
         Section("hit-rate", "Hit rate"),
+        Section("ci", "CI"),
         Section("queue", "Queue"),
         Section("budgets", "Budgets"),
         Section("workers", "Workers"),
@@ -41,7 +42,7 @@ class ServedConsole(Console):
     )
 
     def __init__(self, hub: Hub) -> None:
-        modules = run, task, lists, repos, fleet, budgets, access, sign_in
+        modules = run, task, lists, repos, fleet, budgets, actions, access, sign_in
         super().__init__(assets.router, *(module.pages.router for module in modules))
         self._hub = self._app.state.hub = hub
         self.public_url = hub.url

@@ -138,6 +138,65 @@ MIGRATIONS = (
     ALTER TABLE executions ADD COLUMN leased_at REAL;
     ALTER TABLE executions ADD COLUMN cost BIGINT
     """,
+    """
+    -- What has been read from GitHub Actions. A source is HOST/OWNER/NAME, in lower case.
+    CREATE TABLE actions_sources (source TEXT PRIMARY KEY, facts TEXT NOT NULL, progress TEXT NOT NULL);
+
+    -- The pages of the list of runs whose runs are stored.
+    CREATE TABLE actions_pages (
+        source TEXT NOT NULL,
+        query TEXT NOT NULL,
+        etag TEXT NOT NULL,
+        total INTEGER NOT NULL,
+        seen_at REAL NOT NULL,
+        PRIMARY KEY (source, query)
+    );
+
+    CREATE TABLE actions_runs (
+        source TEXT NOT NULL,
+        id BIGINT NOT NULL,
+        attempt INTEGER NOT NULL,
+        workflow TEXT NOT NULL,
+        event TEXT NOT NULL,
+        branch TEXT NOT NULL,
+        commit_id TEXT NOT NULL,
+        fork TEXT,
+        pull_request INTEGER,
+        target TEXT,
+        conclusion TEXT,
+        created_at REAL NOT NULL,
+        updated_at REAL NOT NULL,
+        is_draft INTEGER NOT NULL,
+        version TEXT NOT NULL,
+        jobs_version TEXT NOT NULL DEFAULT '',  -- that of the run whose jobs are stored
+        PRIMARY KEY (source, id)
+    );
+    CREATE INDEX actions_runs_by_age ON actions_runs (source, created_at, id);
+
+    CREATE TABLE actions_jobs (
+        source TEXT NOT NULL,
+        run BIGINT NOT NULL,
+        id BIGINT NOT NULL,
+        attempt INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        status TEXT NOT NULL,
+        conclusion TEXT,
+        created_at REAL NOT NULL,
+        started_at REAL NOT NULL,
+        completed_at REAL,
+        runner TEXT NOT NULL,
+        runner_group TEXT NOT NULL,
+        check_run BIGINT NOT NULL,
+        labels TEXT NOT NULL,
+        steps TEXT NOT NULL,
+        evidence TEXT,
+        lacks_evidence INTEGER NOT NULL,
+        PRIMARY KEY (source, run, id)
+    );
+    CREATE INDEX actions_jobs_to_examine ON actions_jobs (source) WHERE lacks_evidence = 1;
+
+    CREATE TABLE actions_settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)
+    """,
 )
 
 FORMAT_VERSION = len(MIGRATIONS)

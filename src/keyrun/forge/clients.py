@@ -12,8 +12,8 @@ from keyrun.forge.http import Answer, Api, Token
 from keyrun.forge.protocol import Forge, ForgeError, ForgeKind
 
 _PART = r"(?!\.\.?(?:/|$))[A-Za-z0-9_.~-]+"
-_SLUG = re.compile(f"{_PART}/{_PART}")
-_PATH = re.compile(f"((?:/{_PART})*)/({_SLUG.pattern})")
+SLUG = re.compile(f"{_PART}/{_PART}")
+_PATH = re.compile(f"((?:/{_PART})*)/({SLUG.pattern})")
 _SCP = re.compile(r"(?:[^@/]+@)?(\[[0-9A-Fa-f:]+\]|[^@/:]+):(?!//)/?(.*)")
 _HOST = re.compile(r"[\w.-]+|[0-9a-f:]+")
 _PROBE_TIMEOUT_S = 5
@@ -28,7 +28,7 @@ class Located(NamedTuple):
 def open_forge(kind: ForgeKind, api_url: str, slug: str, *, token: str | None = None, app: App | None = None) -> Forge:
     """Sends nothing yet. An App is preferred to a token, but only on the GitHub that it belongs to."""
     api_url = api_url.rstrip("/")
-    if not _SLUG.fullmatch(slug):
+    if not SLUG.fullmatch(slug):
         raise ForgeError("forge_refused", "the repository's name is not OWNER/NAME", "Check its clone URL.")
     if kind == "github" and app and app.api_url.rstrip("/").lower() == api_url.lower():
         return GitHub(api_url, slug, app)
@@ -40,7 +40,7 @@ def open_forge(kind: ForgeKind, api_url: str, slug: str, *, token: str | None = 
 
 def locate(url: str, kind: ForgeKind | None, *, may_probe: bool) -> Located | None:
     """None for a plain git remote, and for a URL that no forge would give."""
-    if (parts := _split(url)) is None:
+    if (parts := split_url(url)) is None:
         return None
     web_url, slug = parts
     site = urlsplit(web_url)
@@ -53,7 +53,7 @@ def locate(url: str, kind: ForgeKind | None, *, may_probe: bool) -> Located | No
     return Located(kind, api_url_of(web_url) if kind == "github" else f"{web_url}/api/v1", slug)
 
 
-def _split(url: str) -> tuple[str, str] | None:
+def split_url(url: str) -> tuple[str, str] | None:
     """The forge's own address, without any credential, and OWNER/NAME."""
     if scp := _SCP.fullmatch(url):
         url = f"ssh://{scp[1]}/{scp[2]}"

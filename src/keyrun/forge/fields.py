@@ -2,11 +2,14 @@
 
 import json
 import re
+from datetime import datetime
 from typing import TypeVar
 
+from keyrun.forge.texts import block
 from keyrun.model.ids import GitId
 
 T = TypeVar("T")
+_MAX_TEXT = 1000
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _NAME = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,4096}")
 
@@ -61,6 +64,22 @@ def number(body: object, path: str, bits: int = 63) -> int:
     if not 0 < value < 1 << bits:
         raise _bad(path)
     return value
+
+
+def text(body: object, path: str) -> str:
+    """Whatever it holds, on one line. Null is empty."""
+    value = optional(body, path, str) or ""
+    return (value if value.isprintable() else " ".join(block(value, 4 * _MAX_TEXT).split()))[:_MAX_TEXT]
+
+
+def moment(body: object, path: str) -> float | None:
+    """In seconds since 1970."""
+    if (value := optional(body, path, str)) is None:
+        return None
+    try:
+        return datetime.fromisoformat(value).timestamp()
+    except (ValueError, OverflowError):
+        raise _bad(path) from None
 
 
 def account(body: object, path: str) -> tuple[str, bool]:

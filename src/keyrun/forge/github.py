@@ -1,6 +1,7 @@
 """GitHub and GitHub Enterprise Server."""
 
 from keyrun.forge import fields
+from keyrun.forge.actions import Actions
 from keyrun.forge.check_runs import CheckRuns
 from keyrun.forge.github_app import App, Installation, quotas_of
 from keyrun.forge.http import Api, Token
@@ -19,6 +20,7 @@ class GitHub:
         self._api = Api(api_url, self._credentials)
         self._check_runs = None if isinstance(access, str) else CheckRuns(self._api, slug, access.app_id)
         self._path = f"/repos/{slug}"
+        self.actions = Actions(self._api, api_url, slug)
 
     def git_credentials(self) -> tuple[str, str]:
         return "x-access-token", self._credentials.current().token or ""

@@ -4,7 +4,6 @@ import re
 import threading
 import time
 from contextlib import closing
-from datetime import datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -15,7 +14,8 @@ from keyrun.forge.http import Api, Credential, Refused, Token
 from keyrun.forge.limits import GITHUB_QUOTAS, Quota, limiter_for
 from keyrun.forge.protocol import ForgeError
 
-_PERMISSIONS = {"checks": "write"} | dict.fromkeys(("contents", "merge_queues", "metadata", "pull_requests"), "read")
+_PERMISSIONS = dict.fromkeys(("actions", "checks"), "write")
+_PERMISSIONS |= dict.fromkeys(("administration", "contents", "merge_queues", "metadata", "pull_requests"), "read")
 _EVENTS = ["push", "pull_request", "merge_group", "check_run", "check_suite"]
 _MAX_NAME = 34
 _RENEW_EARLY_S = 600  # a long fetch must not outlive the token that it began with
@@ -162,8 +162,6 @@ class Installation:
 
 
 def _read_token(body: object) -> tuple[str, float]:
-    try:
-        expiry = datetime.fromisoformat(fields.required(body, "expires_at", str)).timestamp()
-    except (ValueError, OverflowError):
-        raise fields.Malformed("expires_at is not a time") from None
+    if (expiry := fields.moment(body, "expires_at")) is None:
+        raise fields.Malformed("expires_at is missing")
     return fields.name(body, "token", _TOKEN), expiry

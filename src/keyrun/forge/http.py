@@ -5,10 +5,10 @@ import ssl
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import IO, Any, NamedTuple, Protocol, TypeVar, cast
 
 import httpx
 
@@ -72,6 +72,14 @@ class Answer(NamedTuple):
         return ""
 
 
+class Allowance(NamedTuple):
+    """Of calls in this hour, as the forge last told."""
+
+    left: int
+    whole: int
+    renewed_in_s: float
+
+
 class _Remembered(NamedTuple):
     etag: str
     value: object
@@ -91,6 +99,7 @@ class Api:
         self._timeout_s = timeout_s
         self._remembered: OrderedDict[httpx.URL, _Remembered] = OrderedDict()
         self._lock = threading.Lock()
+        self._limit_headers = httpx.Headers()
         try:
             self._url = httpx.URL(self._base)
             self._host = self._url.netloc.decode()
@@ -113,8 +122,48 @@ class Api:
                 raise
             return None
 
-    def pages(self, path: str, read: Callable[[object], T], *, needs: str) -> list[T]:
+    def if_changed(self, path: str, etag: str, read: Callable[[object], T], *, needs: str) -> tuple[T, str] | None:
+        """With its new ETag, for a caller that remembers by itself, or not at all."""
+        answer = self._call("GET", httpx.URL(self._base + path), None, {"if-none-match": etag} if etag else {}, needs)
+        etag = answer.headers.get("etag", "")
+        return None if answer.status == 304 else (self._read(answer, read), etag if etag.isascii() else "")
+
+    def download(self, path: str, sink: IO[bytes], limit: int, *, needs: str) -> bool:
+        """Of what is behind a signed link, which gets no credential. Returns whether it was all."""
+        answer = self._call("GET", httpx.URL(self._base + path), None, {}, needs, is_link=True)
+        if answer.status != 302:
+            sink.write(answer.data[:limit])
+            return len(answer.data) <= limit
+        deadline = time.monotonic() + 15 * self._timeout_s
+        with self._reaching():
+            url = self._url.join(answer.headers.get("location", ""))
+            if url.scheme != "https" and (self._url.scheme, self._url.host) != ("http", url.host):
+                raise self._malformed("it points to an address without TLS")
+            with self._client.stream("GET", url, headers={"accept": "*/*"}) as response:
+                message = f"the storage of {self._host} answered {response.status_code}"
+                if response.status_code in (404, 410):
+                    raise Refused(response.status_code, message, _WAIT_HINT)
+                if response.status_code != 200:
+                    raise ForgeError("forge_unavailable", message, _WAIT_HINT)
+                for chunk in response.iter_bytes():
+                    if (limit := limit - sink.write(chunk)) < 0:
+                        return False
+                    if time.monotonic() > deadline:
+                        raise self._malformed("it does not end")
+        return True
+
+    @property
+    def allowance(self) -> Allowance | None:
+        with suppress(KeyError, ValueError):
+            left, whole, reset = (int(self._limit_headers[f"x-ratelimit-{n}"]) for n in ("remaining", "limit", "reset"))
+            return Allowance(left, whole, min(reset - time.time(), _MAX_PAUSE_S)) if reset > time.time() else None
+        return None
+
+    def pages(self, path: str, read: Callable[[object], T], *, needs: str, within: str | None = None) -> list[T]:
+        """`within` is the field that holds the list, if a page is an object."""
+
         def read_page(body: object) -> list[T]:
+            body = fields.required(body, within, list) if within else body
             if not isinstance(body, list):
                 raise fields.Malformed("it is not a list")
             return [read(item) for item in body]
@@ -187,15 +236,27 @@ class Api:
             raise self._malformed(str(error)) from None
 
     def _call(
-        self, method: str, url: httpx.URL, body: Mapping[str, Any] | None, headers: dict[str, str], needs: str
+        self,
+        method: str,
+        url: httpx.URL,
+        body: Mapping[str, Any] | None,
+        headers: dict[str, str],
+        needs: str,
+        is_link: bool = False,
     ) -> Answer:
-        credential = self._credentials.current()
-        answer = self._follow(method, url, body, headers, credential)
+        credential, moves = self._credentials.current(), (301, 307, 308) if is_link else (301, 302, 307, 308)
+        answer = self._follow(method, url, body, headers, credential, moves)
         if answer.status == 401 and self._credentials.discard(credential):
             credential = self._credentials.current()
-            answer = self._follow(method, url, body, headers, credential)
+            answer = self._follow(method, url, body, headers, credential, moves)
+        if "x-ratelimit-remaining" in answer.headers:
+            self._limit_headers = answer.headers
         is_spent = answer.headers.get("x-ratelimit-remaining") == "0"
-        if answer.status < 300 or (answer.status == 304 and "if-none-match" in headers):
+        if (
+            answer.status < 300
+            or (answer.status == 304 and "if-none-match" in headers)
+            or (answer.status == 302 and is_link)
+        ):
             if is_spent:
                 credential.limiter.pause(_pause_s(answer.headers))
             return answer
@@ -221,6 +282,7 @@ class Api:
         body: Mapping[str, Any] | None,
         headers: dict[str, str],
         credential: Credential,
+        moves: tuple[int, ...],
     ) -> Answer:
         """A renamed repository redirects. Any other redirect is left for the caller to report."""
         credential.limiter.admit(method)
@@ -228,7 +290,7 @@ class Api:
             headers = headers | {"authorization": f"Bearer {credential.token}"}
         for _ in range(_MAX_REDIRECTS + 1):
             answer = self._exchange(method, url, body, headers)
-            if answer.status not in (301, 302, 307, 308) or "location" not in answer.headers:
+            if answer.status not in moves or "location" not in answer.headers:
                 break
             try:
                 url = url.join(answer.headers["location"])
@@ -242,14 +304,18 @@ class Api:
         deadline, data = time.monotonic() + 3 * self._timeout_s, bytearray()
         if self._client.is_closed:
             raise ForgeError("forge_unavailable", f"the connection to {self._host} was closed", "Try again.")
+        with self._reaching(), self._client.stream(method, url, json=body, headers=headers) as response:
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) > MAX_BODY_BYTES or time.monotonic() > deadline:
+                    raise self._malformed("it does not end")
+            link = response.links.get("next", {}).get("url")
+            return Answer(response.status_code, response.headers, bytes(data), link)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
         try:
-            with self._client.stream(method, url, json=body, headers=headers) as response:
-                for chunk in response.iter_bytes():
-                    data += chunk
-                    if len(data) > MAX_BODY_BYTES or time.monotonic() > deadline:
-                        raise self._malformed("it does not end")
-                link = response.links.get("next", {}).get("url")
-                return Answer(response.status_code, response.headers, bytes(data), link)
+            yield
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             # Only a failure to connect is sure not to quote the request.
             reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__

@@ -128,14 +128,23 @@ class Session:
 
 
 def in_session(folder: str, observer: Observer, operation: Callable[[Session], T]) -> T:
-    """Damaged records cost their results, but not the operation: it starts again on new ones."""
-    settings = read_settings()
     session = None
 
-    def attempt() -> T:
+    def with_session(store: Store) -> T:
         nonlocal session
-        with Store(settings) as store, closing(session := Session(store, folder, observer)):
+        with closing(session := Session(store, folder, observer)):
             return operation(session)
+
+    return in_store(observer, with_session, lambda: session is None or session.can_repeat)
+
+
+def in_store(observer: Observer, operation: Callable[[Store], T], can_repeat: Callable[[], bool] = lambda: True) -> T:
+    """Damaged records cost their results, but not the operation: it starts again on new ones."""
+    settings = read_settings()
+
+    def attempt() -> T:
+        with Store(settings) as store:
+            return operation(store)
 
     try:
         try:
@@ -144,7 +153,7 @@ def in_session(folder: str, observer: Observer, operation: Callable[[Session], T
             if kept := set_aside_if_damaged(os.path.join(settings.home, RECORDS), error):
                 observer.warning(f"the records were damaged ({error}); starting new ones, and keeping {kept}")
             # Even if they are sound now: another process may have just replaced them.
-            if session and not session.can_repeat:
+            if not can_repeat():
                 raise
             return attempt()
     except (OSError, sqlite3.DatabaseError) as error:

@@ -53,11 +53,15 @@ class _Server(MCPServer):
         return _error(UsageError("usage", f"{name}: {problems[0]}", f"It takes: {', '.join(known[name])}."))
 
 
-def make_server(tools: object, instructions: str) -> MCPServer:
+def make_server(tools: object, on_actions: object, instructions: str) -> MCPServer:
     server = _Server("keyrun", instructions=instructions, version=version("keyrun"), log_level="WARNING")
-    for name in ("ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget"):
-        hints = ToolAnnotations(read_only_hint=name != "ci_run", destructive_hint=False)
-        server.add_tool(getattr(tools, name), annotations=hints)
+    for holder, names in (
+        (tools, ("ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget")),
+        (on_actions, ("ci_verdict", "ci_rerun", "ci_overview", "ci_costs")),
+    ):
+        for name in names:
+            hints = ToolAnnotations(read_only_hint=name not in ("ci_run", "ci_rerun"), destructive_hint=False)
+            server.add_tool(getattr(holder, name), annotations=hints)
     return server
 
 

@@ -12,7 +12,9 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp.types import CallToolResult
 from starlette.applications import Starlette
 
+from keyrun.client.insights import Served
 from keyrun.local.logs import UNTRUSTED
+from keyrun.mcp.actions import ON_ACTIONS, ActionsTools
 from keyrun.mcp.common import (
     FAILURE_LISTS,
     LOG_PAGE,
@@ -209,5 +211,6 @@ def served_app(own_url: str) -> Starlette:
 
     # A bearer token is needed for every request, which a page in a browser cannot borrow.
     any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-    server = make_server(ServedTools(connect), _INSTRUCTIONS)
+    on_actions = ActionsTools(lambda context, repo, question, _: question(Served(lambda: connect(context)), repo))
+    server = make_server(ServedTools(connect), on_actions, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
     return server.streamable_http_app(stateless_http=True, json_response=True, transport_security=any_host)

@@ -14,6 +14,7 @@ from mcp.types import CallToolResult
 from pydantic import Field
 
 from keyrun.client import preflight
+from keyrun.client.insights import ask
 from keyrun.local.background import BackgroundRun
 from keyrun.local.explain import explain
 from keyrun.local.failures import failed_log, failures
@@ -22,6 +23,7 @@ from keyrun.local.logs import UNTRUSTED, Lines, log_page
 from keyrun.local.plan import plan
 from keyrun.local.run import run as start_run
 from keyrun.local.session import Session, in_session
+from keyrun.mcp.actions import ON_ACTIONS, ActionsTools
 from keyrun.mcp.common import (
     FAILURE_LISTS,
     LOG_PAGE,
@@ -260,7 +262,8 @@ def serve(folder: str) -> None:
     signal.signal(signal.SIGINT, _interrupt)
     stop_ignoring_signals()  # only the main thread can, and runs are on others
     tools = _Tools(folder)
-    server = make_server(tools, _INSTRUCTIONS)
+    on_actions = ActionsTools(lambda _, repo, question, is_all: ask(folder, Observer(), repo, question, is_all=is_all))
+    server = make_server(tools, on_actions, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
     try:
         with suppress(KeyboardInterrupt):
             server.run()

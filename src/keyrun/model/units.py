@@ -41,3 +41,9 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f}".removesuffix(".0") + "s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest}s" if rest else f"{minutes}m"
+
+
+def format_span(seconds: float) -> str:
+    """From an hour on, to the minute."""
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours}h{minutes}m" if hours else format_duration(seconds) if seconds else "0s"

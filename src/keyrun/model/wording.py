@@ -23,5 +23,11 @@ def command(argv: Sequence[str]) -> str:
     return argv[-1] if tuple(argv[:-1]) == contract.SHELL else shlex.join(argv)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or f'{noun}s'}"
+
+
+def money(amount: float, currency: str = "USD") -> str:
+    """To the cent, as befits an estimate."""
+    figure = f"{max(amount, 0.01) if amount else 0:,.2f}"
+    return "<" * (0 < amount < 0.005) + (f"${figure}" if currency == "USD" else f"{figure} {currency}")

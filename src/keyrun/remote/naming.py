@@ -16,7 +16,7 @@ def repository_name(client: Client, folder: str | None, given: str | None = None
     known = {each["name"]: _identity(each["url"]) for each in client.get("/repos")["repositories"]}
     if len(known) == 1:
         return str(next(iter(known)))
-    for address in _addresses(folder) if folder else ():
+    for address in remote_addresses(folder) if folder else ():
         if name := next((name for name, identity in known.items() if identity == _identity(address)), None):
             return str(name)
     hint = (
@@ -25,7 +25,7 @@ def repository_name(client: Client, folder: str | None, given: str | None = None
     raise UsageError("unknown_repository", "it is not clear which of the server's repositories is meant", hint)
 
 
-def _addresses(folder: str) -> list[str]:
+def remote_addresses(folder: str) -> list[str]:
     with suppress(UsageError):
         repository = Repository(folder)
         remotes = sorted((name != "remote.origin.url", url) for name, url in repository.config.items() if _is_url(name))

@@ -43,6 +43,7 @@ class NewRepository(Rules):
     name: RepoName
     url: LongText
     forge: values.SourceKind | None = None
+    insights_only: bool = Field(default=False, description="Read its GitHub Actions, and run nothing.")
 
 
 class RepositoryChanges(Rules):
@@ -96,7 +97,9 @@ def list_repositories(hub: TheHub, caller: TheCaller) -> values.Repositories:
 def add_repository(hub: TheHub, caller: TheCaller, new: NewRepository, own_url: OwnUrl) -> values.AddedRepository:
     given = new.model_dump(include=set(values.Policy._fields), exclude_none=True)
     policy = values.Policy(**{field: tuple(patterns) for field, patterns in given.items()})
-    return repositories.add(hub, caller, new.name, new.url, new.forge, new.token, policy, own_url)
+    return repositories.add(
+        hub, caller, new.name, new.url, new.forge, new.token, policy, own_url, is_insights_only=new.insights_only
+    )
 
 
 @routes("PATCH /repos", "administer")

@@ -16,7 +16,10 @@ _RUNS = 10
 
 @pages("GET /", "read")
 def home(visit: TheVisit, hub: TheHub) -> Response:
-    return run_list(visit) if visit.records.repositories() else repository_list(visit, hub)
+    known = repositories.visible(hub, visit.caller)
+    if known and all(repo.is_insights_only for repo in known):
+        return visit.go_to("ci")
+    return run_list(visit) if known else repository_list(visit, hub)
 
 
 @pages("GET /repos", "read")
@@ -40,6 +43,8 @@ def add(visit: TheVisit, hub: TheHub, own_url: OwnUrl) -> Response:
         guess = visit.form.get("url", "").strip().rstrip("/").removesuffix(".git").rstrip("/").rpartition("/")[2]
         named = {} if visit.form.get("name", "").strip() else {"name": guess.rpartition(":")[2]}
         added = admin.add_repository(hub, visit.caller, visit.entered(admin.NewRepository, (), **named), own_url)
+        if added.is_insights_only:
+            return visit.go_to("ci", repo=added.name)
         return _repository(visit, hub, added.name, added)
     return repository_list(visit, hub)
 

@@ -1,0 +1,95 @@
+"""Insights, from the server if it watches the repository, and otherwise from GitHub."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, Protocol, TypeVar
+
+from keyrun.forge.clients import split_url
+from keyrun.insights.direct import Direct
+from keyrun.insights.settings import CostSettings, ShownSettings
+from keyrun.insights.values import Asked, ChangeVerdict, Costs, Overview, Rerun, Scope, Shown
+from keyrun.model.errors import UsageError
+from keyrun.model.observer import Observer
+from keyrun.model.plain import plain, revive
+from keyrun.remote.client import Client
+from keyrun.remote.naming import remote_addresses
+
+T = TypeVar("T")
+
+_ALL_JOBS = 10**7
+
+
+class Source(Protocol):
+    def overview(self, scope: Scope, show: Shown, limit: int | None) -> Overview: ...
+
+    def costs(self, scope: Scope) -> Costs: ...
+
+    def verdict(self, repo: str | None, asked: Asked) -> ChangeVerdict: ...
+
+    def rerun(self, repo: str | None, asked: Asked, *, is_dry: bool) -> Rerun: ...
+
+    def settings(self) -> ShownSettings: ...
+
+    def save_settings(self, settings: CostSettings) -> ShownSettings: ...
+
+
+class Served:
+    def __init__(self, connect: Callable[[], Client]) -> None:
+        self._connect = connect
+
+    def overview(self, scope: Scope, show: Shown, limit: int | None) -> Overview:
+        query = _query(scope) | {"show": show, "limit": _ALL_JOBS if limit is None else limit}
+        return self._call(Overview, "GET", "overview", query=query)
+
+    def costs(self, scope: Scope) -> Costs:
+        return self._call(Costs, "GET", "costs", query=_query(scope))
+
+    def verdict(self, repo: str | None, asked: Asked) -> ChangeVerdict:
+        return self._call(ChangeVerdict, "GET", "verdict", query={"repo": repo, **asked._asdict()})
+
+    def rerun(self, repo: str | None, asked: Asked, *, is_dry: bool) -> Rerun:
+        return self._call(Rerun, "POST", "rerun", json={"repo": repo, "dry_run": is_dry, **asked._asdict()})
+
+    def settings(self) -> ShownSettings:
+        return self._call(ShownSettings, "GET", "settings")
+
+    def save_settings(self, settings: CostSettings) -> ShownSettings:
+        return self._call(ShownSettings, "PUT", "settings", json=plain(settings))
+
+    def _call(self, kind: type[T], method: str, path: str, **options: Any) -> T:
+        with closing(self._connect()) as client:
+            return revive(kind, client.call(method, f"/actions/{path}", **options))
+
+
+def ask(
+    folder: str,
+    observer: Observer,
+    repo: str | None,
+    question: Callable[[Source, str | None], T],
+    *,
+    is_direct: bool = False,
+    is_all: bool = False,
+) -> T:
+    """`question` is given the repository's name as that source knows it."""
+    unknown = None
+    if os.environ.get("KEYRUN_SERVER") and not is_direct:
+        name = repo or (None if is_all else os.environ.get("KEYRUN_REPO") or _of_remote(folder))
+        try:
+            return question(Served(Client.from_environment), name)
+        except UsageError as error:
+            if error.code != "unknown_repository":
+                raise
+            unknown = error
+    try:
+        return question(Direct(folder, observer), repo)
+    except UsageError as error:
+        raise unknown if unknown and error.code in ("no_token", "unknown_repository") else error from None
+
+
+def _of_remote(folder: str) -> str | None:
+    return next((parts[1] for parts in map(split_url, remote_addresses(folder)) if parts), None)
+
+
+def _query(scope: Scope) -> dict[str, Any]:
+    return {"repo": scope.repo, "all": scope.is_all, "days": scope.days, "refresh": scope.refresh}

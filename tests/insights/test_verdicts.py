@@ -1,0 +1,208 @@
+"""A pull request's verdict, and running jobs again."""
+
+import pytest
+
+from keyrun.model.errors import KeyrunError
+from tests.support.github_actions import EXPIRED, HOUR, Job, ago, failed, sha
+from tests.support.github_schemas import Refusal
+from tests.support.insights import HEAD, SLUG, codes, pytest_log
+
+LOST = "The hosted runner lost communication with the server."
+GATED = """
+on: pull_request
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    strategy: {matrix: {os: [a, b]}}
+  build: {needs: test, runs-on: ubuntu-latest}
+  other: {runs-on: ubuntu-latest}
+  gate:
+    name: All green
+    if: always()
+    needs: build
+    runs-on: ubuntu-latest
+    steps:
+      - run: test '${{ contains(needs.*.result, 'success') }}' = true
+"""
+
+
+def lost(name="test", **fields):
+    return Job(name, "failure", (LOST,), steps=(("Run tests", 60, None),), **fields)
+
+
+@pytest.fixture
+def pull(hub, repo):
+    return hub.pull_at(SLUG, HEAD)
+
+
+@pytest.fixture
+def push(repo, pull):
+    return lambda *jobs, **fields: repo.run(*jobs, **{"commit": HEAD, "pull": pull} | fields)
+
+
+def verdicts(found, field="jobs"):
+    return {job["name"]: job["verdict"] for job in found[field]}
+
+
+def test_a_machine_verdict_says_untested_offers_a_rerun_and_is_capped(user, repo, pull, push):
+    run = push(lost(), Job("lint"))
+    for attempt in (1, 2):
+        found = user.verdict(pull)
+        assert (found["verdict"], found["status"], found["is_tested"], found["exit"]) == ("machine", "FAILED", False, 3)
+        assert "not tested" in found["summary"] and found["instruction"].startswith("Do not change the code")
+        assert found["rerun"] == {"command": f"keyrun runner rerun --repo {SLUG} --pull-request 1", "jobs": ["test"]}
+        assert user.rerun(pull, is_dry=True)[0]["outcome"] == "would_start" and len(repo.reruns) == attempt - 1
+        assert user.rerun(pull)[0]["outcome"] == "started" and repo.reruns == [["test"]] * attempt
+        going = user.verdict(pull)
+        assert (going["verdict"], going["status"], going["exit"], user.rerun(pull)) == (None, "RUNNING", 3, [])
+        vars(run.jobs[-1]).update(conclusion="failure", said=(LOST,), runner="GitHub Actions 2", steps=())
+    found = user.verdict(pull)
+    assert (found["verdict"], found["rerun"], len(found["earlier"])) == ("machine", None, 2)
+    assert "ask a person" in found["instruction"]
+    assert (user.rerun(pull)[0]["outcome"], len(repo.reruns)) == ("capped", 2)
+
+
+def test_a_rerun_repeats_no_more_than_it_must_and_says_why_it_cannot(user, repo, pull, push):
+    sibling = Job("b", "cancelled", ('The strategy configuration was canceled because "a" failed',))
+    push(lost("one"), failed("broken"), workflow="one.yml")
+    push(lost("a"), sibling, Job("fine"), workflow="two.yml")
+    push(lost("early"), Job("slow", None), workflow="three.yml")
+    push(failed("only code"), workflow="four.yml")
+    repo.forbidden.add("actions: write")
+    assert sum("Actions (write)" in run["message"] for run in user.rerun(pull)) == 2
+    repo.forbidden.clear()
+    outcomes = {run["jobs"][0]: run["outcome"] for run in user.rerun(pull)}
+    assert outcomes == {"one": "started", "a": "started", "early": "running"}
+    assert sorted(repo.reruns) == [["a", "b"], ["one"]]
+
+
+def test_code_comes_before_machine_and_only_the_newest_commit_counts(user, repo, pull, push):
+    push(failed("old"), commit=sha("older"))
+    push(lost("e2e"), failed("unit", pytest_log()), Job("lint"), Job("docs", "skipped", runner=None))
+    push(failed("nightly"), event="schedule", workflow="nightly.yml")
+    found = user.verdict(pull)
+    assert list(verdicts(found).items()) == [("unit", "code"), ("e2e", "machine"), ("lint", "passed")]
+    assert (found["verdict"], found["exit"], found["rerun"]["jobs"]) == ("code", 1, ["e2e"])
+    assert found["instruction"] == "Mend the jobs whose verdict is `code`. Change nothing for the others."
+
+
+def test_a_failure_that_passes_in_a_later_attempt_is_flaky_and_a_copied_pass_is_no_new_job(user, repo, pull, push):
+    run = push(failed(log=pytest_log()), Job("lint"), lost("e2e"))
+    assert user.verdict(pull)["verdict"] == "code"
+    run.attempt_with(Job("e2e"))
+    assert verdicts(user.verdict(pull)) == {"test": "code", "lint": "passed", "e2e": "passed"}
+    run.attempt_with(Job("test"))
+    found = user.verdict(pull)
+    assert (found["verdict"], found["exit"], verdicts(found, "earlier")) == (
+        "passed",
+        0,
+        {"test": "flaky", "e2e": "machine"},
+    )
+    assert "1 job passed only when run again" in found["summary"]
+    status = user.status()
+    assert (status["job_count"], status["failures"]["flaky"], status["failures"]["code"]) == (5, 1, 0)
+
+
+def test_a_pass_on_another_commit_or_of_a_namesake_is_no_flake(user, repo, pull, push):
+    push(failed(), Job()).attempt_with(failed(seconds=50), Job(seconds=50))
+    push(Job(), commit=sha("later"), at=ago(HOUR))
+    assert user.status()["failures"] | {"uncertain": 0} == dict.fromkeys(user.status()["failures"], 0) | {"code": 2}
+
+
+@pytest.mark.parametrize(
+    ("at_base", "here", "expected"),
+    [
+        ([failed(log=pytest_log())], pytest_log(), "pre_existing"),
+        ([failed(log=pytest_log()), Job("test", "cancelled"), lost()], pytest_log(), "pre_existing"),
+        ([failed(log=pytest_log())], pytest_log("test_other"), "code"),
+        ([failed(log=pytest_log())], pytest_log(said="assert 5 == 4"), "code"),
+        ([failed(log=pytest_log(said="assert a == b\nE    - 1"))], pytest_log(said="assert a == b\nE    - 2"), "code"),
+        ([failed(log=pytest_log()), Job()], pytest_log(), "code"),
+        ([failed("other", pytest_log())], pytest_log(), "code"),
+        ([failed(log=pytest_log(), steps=(("Other step", 60, "failure"),))], pytest_log(), "code"),
+        ([failed(log=EXPIRED)], pytest_log(), "code ?"),
+        ([failed(log="")], "", "code ?"),
+        ([failed(log=pytest_log(), said=["Process completed with exit code 2."])], pytest_log(), "code"),
+    ],
+    ids=range(11),
+)
+def test_a_failure_is_pre_existing_only_if_the_base_fails_alike(user, repo, pull, push, at_base, here, expected):
+    for position, job in enumerate(at_base):
+        repo.run(job, at=ago((9 - position) * HOUR))
+    repo.run(failed(log=here), at=ago(3 * HOUR), branch="elsewhere")
+    own = push(failed(log=here)).jobs[0].id
+    repo.run(failed(log=here), at=ago(HOUR))  # it came later, so the pull request was not built on it
+    found = user.verdict(pull)
+    assert (found["verdict"] + " ?" * (not found["is_certain"]), found["exit"]) == (expected, 1)
+    assert [job["verdict"] for job in user.status()["jobs"] if job["id"] == own] == [found["verdict"]]
+
+
+def test_a_fork_s_runs_are_found_and_compared_with_its_own_target(user, hub, repo):
+    pull = hub.pull_at(SLUG, HEAD, branch="main", target="release", fork=True)
+    repo.run(failed(log=pytest_log()), branch="release", at=ago(5 * HOUR))
+    repo.run(failed(log=pytest_log()), branch="main", fork=True, commit=HEAD)
+    assert user.verdict(pull)["jobs"][0]["reason"].startswith("it fails alike on release at ")
+    assert (user.status()["jobs"][0]["pull_request"], user.status()["jobs"][0]["verdict"]) == (pull, "pre_existing")
+
+
+def test_a_job_that_only_sums_others_up_takes_their_verdict(user, repo, pull, push):
+    repo.files[".github/workflows/ci.yml"] = GATED
+    gate = failed("All green", after=100, seconds=3)
+    push(lost("test (a)"), Job("test (b)"), Job("build", "skipped", runner=None), gate)
+    found = user.verdict(pull)
+    assert (found["verdict"], verdicts(found)["All green"], found["rerun"]["jobs"]) == (
+        "machine",
+        "machine",
+        ["test (a)"],
+    )
+    assert user.status()["failures"]["code"] == 0
+    assert verdicts(user.verdict(run=repo.run(lost("other"), gate)))["All green"] == "code", "it does not need that"
+
+    repo.forbidden.add("contents")
+    user.status()
+    found = user.verdict(pull)
+    assert (found["verdict"], found["is_certain"], codes(found["missing"])) == ("code", False, ["workflows_not_read"])
+
+
+@pytest.mark.parametrize(
+    ("jobs", "conclusion", "expected"),
+    [
+        ([], "startup_failure", "code"),
+        ([Job()], "failure", "code"),
+        ([], "action_required", "never_ran"),
+        ([], "cancelled", "canceled"),
+        ([Job("test", "skipped", runner=None)], None, "never_ran"),
+        ([failed()], "success", "code"),
+        ([Job(), Job("slow", None)], None, None),
+    ],
+)
+def test_nothing_but_passed_jobs_reads_as_a_pass(user, pull, push, jobs, conclusion, expected):
+    assert (user.verdict(pull)["verdict"], user.verdict(pull)["exit"]) == ("never_ran", 3)
+    push(*jobs, conclusion=conclusion)
+    found = user.verdict(pull)
+    assert (found["verdict"], found["status"] != "PASSED", found["exit"] != 0) == (expected, True, True)
+
+
+def test_a_later_run_on_the_same_commit_replaces_only_the_jobs_that_it_ran(user, pull, push):
+    push(failed("test (a)"), failed("title"), at=ago(5 * HOUR))
+    push(Job("test", "skipped", runner=None), Job("title"), at=ago(4 * HOUR))
+    push(Job("test", "skipped", runner=None), Job("title", "skipped", runner=None), at=ago(3 * HOUR))
+    assert verdicts(user.verdict(pull)) == {"test (a)": "code", "title": "passed"}
+    push(Job("test (a)"), Job("title"))
+    assert user.verdict(pull)["status"] == "PASSED"
+
+
+def test_a_verdict_is_never_given_from_part_of_the_runs(user, hub, pull, push):
+    push(Job())
+    assert user.verdict(pull)["status"] == "PASSED"
+    second = push(failed(), workflow="second.yml")
+
+    def fail(path):
+        if path.endswith(f"{second.id}/jobs"):
+            raise Refusal(502, "Server Error")
+
+    hub.before_call = fail
+    for number, code in ((pull, "forge_unavailable"), (99, "unknown_pull_request")):
+        with pytest.raises(KeyrunError) as raised:
+            user.verdict(number)
+        assert raised.value.code == code
