@@ -312,6 +312,11 @@ def test_what_tests_print_neither_hides_nor_adds_a_failure(plain, log):
     assert found.only_tests_failed
 
 
+def test_npms_own_error_is_stated_and_not_where_its_log_is():
+    log = "npm error code ERESOLVE\nnpm error ERESOLVE could not resolve\nnpm error A complete log is in: /x.log\n"
+    assert findings(log, PATHS).first_error.message == "npm error ERESOLVE could not resolve"
+
+
 def test_a_failed_subtest_fails_its_pytest_test():
     log = PYTEST.replace("test_x[a - 1] _", "test_x (i=0) _").replace("FAILED ", "SUBFAILED(i=0) ")
     [test] = findings(log.replace("[a - 1]", ""), PATHS).failing.values()

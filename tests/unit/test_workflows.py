@@ -57,8 +57,9 @@ def labels(placements):
         CLEAN.replace("steps: [", "steps: &again ["),
         CLEAN.replace("  lint:", "  lint: &job").replace("runs-on: ubuntu-latest\n", "<<: *job\n"),
         CLEAN.replace("runs-on: ubuntu-latest ", "runs-on:\t[ubuntu-latest]\t"),
+        CLEAN.replace("\n", "\r"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_odd_but_valid_yaml_reads_the_same(source):
     jobs = placed(source)

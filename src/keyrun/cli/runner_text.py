@@ -80,7 +80,7 @@ def costs(value: Costs) -> str:
     )
     rows = [(*[place.repo] * is_many, *_place(place)) for place in value.places]
     notes = [
-        f"{each.account} used {each.used_minutes:,} of the {each.minutes:,} minutes that its {each.plan} plan includes."
+        f"{each.account} used {each.used_minutes:,} Linux minutes; its {each.plan} plan includes {each.minutes:,}."
         for each in value.included
         if each.used_minutes
     ]

@@ -27,6 +27,10 @@ ORGANIZATION_RUNNERS = "the organization's Self-hosted runners (read)"
 VARIABLES = "Variables (read)"
 
 
+class NoSuchRepository(Refused):
+    exit_status = 2
+
+
 class RunsPage(NamedTuple):
     total: int
     runs: list[Run]
@@ -50,7 +54,10 @@ class Actions:
         return self._api.allowance
 
     def about(self) -> About:
-        return self._api.get(self._path, values.read_about, needs="Metadata (read)")
+        if about := self._api.find(self._path, values.read_about, needs="Metadata (read)"):
+            return about
+        message = f"GitHub has no repository {self.slug}, or does not show it to this credential"
+        raise NoSuchRepository(404, message, "Check its name, and which repositories the token is for.")
 
     def runs_if_changed(self, query: str, etag: str) -> tuple[RunsPage, str] | None:
         return self._api.if_changed(f"{self._path}/actions/runs?{query}", etag, _read_runs, needs=ACTIONS)

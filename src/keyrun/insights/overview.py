@@ -40,7 +40,7 @@ def overview(
     advice: list[Advice] = []
     for window in windows:
         advisers = QueueAdviser(window), WorkflowAdviser(window)
-        for run, placed in window.runs():
+        for run, placed in window.runs(with_steps=True):
             for adviser in advisers:
                 adviser.add(run, placed)
             for each in placed:

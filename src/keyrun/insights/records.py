@@ -4,6 +4,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from keyrun.db.protocol import Records, batches, marks
@@ -17,6 +18,7 @@ RERUN_WITHIN_S = 30 * DAY_S
 """GitHub's limit."""
 
 _RUNS_AT_ONCE = 100
+_NOTICED_S, _FINE = 5, ("success", "skipped")
 _RUN, _JOB = ", ".join(Run._fields), ", ".join(Job._fields)
 
 
@@ -126,21 +128,14 @@ class Ledger:
         return [number for (number,) in self._ask(f"{query} ORDER BY created_at DESC, id DESC", since)]
 
     def is_read(self, run: Run) -> bool:
-        return bool(
-            self._ask(
-                "SELECT 1 FROM actions_runs WHERE source = ? AND id = ? AND jobs_version = ?", run.id, _version(run)
-            )
-        )
+        query = "SELECT 1 FROM actions_runs WHERE source = ? AND id = ? AND jobs_version = ?"
+        return bool(self._ask(query, run.id, _version(run)))
 
     def keep_jobs(self, run: Run, jobs: Sequence[Job]) -> None:
         """`run` was read before its jobs were."""
-        changes = ", ".join(f"{name} = excluded.{name}" for name in (*Job._fields[2:], "lacks_evidence"))
-        query = f"""INSERT INTO actions_jobs AS old (source, lacks_evidence, {_JOB}) VALUES (?, ?, {marks(Job._fields)})
-                    ON CONFLICT (source, run, id) DO UPDATE SET {changes} WHERE old.conclusion IS NULL"""
-        rows = [
-            (self._source, int(job.has_verdict and not job.has_passed), *job[:-2], *map(json.dumps, job[-2:]))
-            for job in jobs
-        ]
+        query = f"""INSERT INTO actions_jobs (source, lacks_evidence, {_JOB}) VALUES (?, ?, {marks(Job._fields)})
+                    ON CONFLICT DO NOTHING"""
+        rows = [(self._source, int(job.has_verdict and not job.has_passed), *_stored(job)) for job in jobs]
         self._ask("DELETE FROM actions_jobs WHERE source = ? AND run = ? AND conclusion IS NULL", run.id)
         self.db.executemany(query, rows)
         has_ended = run.conclusion is not None and all(job.conclusion for job in jobs)
@@ -170,26 +165,30 @@ class Ledger:
         found = [Run(*row) for some in batches(numbers) for row in self._ask(f"{query} ({marks(some)})", *some)]
         return sorted(found, key=lambda run: (run.created_at, run.id))
 
-    def with_jobs(self, runs: Sequence[Run]) -> Iterator[tuple[Run, list[Examined]]]:
+    def with_jobs(self, runs: Sequence[Run], timed_since: float = 0) -> Iterator[tuple[Run, list[Examined]]]:
+        """Steps are most of the work, so a pass from before `timed_since` comes without them."""
+        steps = "CASE WHEN conclusion = 'success' AND runner != '' AND created_at < ?2 THEN '[]' ELSE steps END"
+        columns = ", ".join(["evidence", *Job._fields[:-1], steps])
         for start in range(0, len(runs), _RUNS_AT_ONCE):
             some, jobs = runs[start : start + _RUNS_AT_ONCE], defaultdict(list)
-            query = f"SELECT evidence, {_JOB} FROM actions_jobs WHERE source = ? AND run IN ({marks(some)}) ORDER BY id"
-            for each in map(_examined, self._ask(query, *(run.id for run in some))):
+            numbers = ", ".join(f"?{n}" for n in range(3, len(some) + 3))
+            query = f"SELECT {columns} FROM actions_jobs WHERE source = ?1 AND run IN ({numbers}) ORDER BY run, id"
+            for each in map(_examined, self._ask(query, timed_since, *(run.id for run in some))):
                 jobs[each.job.run].append(each)
             yield from ((run, jobs[run.id]) for run in some)
 
-    def active_since(self, since: float) -> Iterator[tuple[Run, list[Examined]]]:
+    def active_since(self, since: float, timed_since: float) -> Iterator[tuple[Run, list[Examined]]]:
         """The oldest first."""
         query = f"""SELECT {_RUN} FROM actions_runs WHERE source = ? AND updated_at >= ? AND (created_at, id) > (?, ?)
                     ORDER BY created_at, id LIMIT {10 * _RUNS_AT_ONCE}"""
         after = since - RERUN_WITHIN_S, 0
         while runs := [Run(*row) for row in self._ask(query, since, *after)]:
-            yield from self.with_jobs(runs)
+            yield from self.with_jobs(runs, timed_since)
             after = runs[-1].created_at, runs[-1].id
 
     def count_never_read(self, since: float) -> int:
         query = """SELECT count(*) FROM actions_runs WHERE source = ? AND updated_at >= ?
-                   AND jobs_version NOT IN (version, 'going on')"""
+                   AND jobs_version != version AND (jobs_version != 'going on' OR conclusion IS NOT NULL)"""
         return int(self._ask(query, since)[0][0])
 
     def has_work_left(self, since: float) -> bool:
@@ -205,7 +204,7 @@ class Ledger:
         """How many runners took how many jobs."""
         query = """SELECT labels, count(DISTINCT runner), count(*) FROM actions_jobs
                    WHERE source = ? AND created_at >= ? AND runner != '' GROUP BY labels"""
-        return [(tuple(json.loads(labels)), runners, jobs) for labels, runners, jobs in self._ask(query, since)]
+        return [(_labels(labels), runners, jobs) for labels, runners, jobs in self._ask(query, since)]
 
     def _ask(self, query: str, *values: Any) -> list[Any]:
         return self.db.execute(query, (self._source, *values)).fetchall()
@@ -215,8 +214,19 @@ def _version(run: Run) -> str:
     return f"{run.attempt} {run.conclusion} {run.updated_at:.0f}"
 
 
+def _stored(job: Job) -> tuple[object, ...]:
+    """The first step shows that it began."""
+    steps = [s for n, s in enumerate(job.steps) if not n or s.seconds >= _NOTICED_S or s.conclusion not in _FINE]
+    return *job[:-2], json.dumps(job.labels), json.dumps(steps)
+
+
+@lru_cache(1024)
+def _labels(stored: str) -> tuple[str, ...]:
+    return tuple(json.loads(stored))
+
+
 def _examined(row: Sequence[Any]) -> Examined:
     evidence, run, number, attempt, name, *middle, labels, steps = row
-    listed = tuple(json.loads(labels)), tuple(map(Step._make, json.loads(steps)))
+    listed = _labels(labels), () if steps == "[]" else tuple(map(Step._make, json.loads(steps)))
     job = Job._make((run, number, attempt, sys.intern(name), *middle, *listed))
     return Examined(job, evidence and revive(Evidence, json.loads(evidence)))

@@ -71,7 +71,7 @@ class Usage:
         self.tiny_by_job: Counter[JobKey] = Counter()
         self.unpriced: Counter[tuple[str, ...]] = Counter()
         self._passes = defaultdict[tuple[JobKey, str], Bill](Bill)
-        for run, jobs in window.runs():
+        for run, jobs in window.runs(with_steps=False):
             for each in jobs:
                 self._add(run, each)
         for runner in window.facts.runners or ():

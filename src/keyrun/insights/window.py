@@ -71,10 +71,11 @@ class Window:
         self.queued: list[Job] = []
         self._lacks = Lacks()
 
-    def runs(self) -> Iterator[tuple[Run, list[Placed]]]:
+    def runs(self, *, with_steps: bool) -> Iterator[tuple[Run, list[Placed]]]:
         """The oldest first, with the jobs that were made in these days and have ended. For one reading."""
         judge = Judge(self.facts.about.default_branch, self._ledger.targets(), self.definitions)
-        for run, jobs in self._ledger.active_since(self.since - _BASE_KNOWN_FOR_S):
+        timed_since = self.since if with_steps else self.now
+        for run, jobs in self._ledger.active_since(self.since - _BASE_KNOWN_FOR_S, timed_since):
             judged = [each for each in judge.judge(run, jobs) if each.job.created_at >= self.since]
             self._lacks.add(judged)
             if run.conclusion is None and run.updated_at >= self.since:

@@ -20,7 +20,6 @@ SLOW_INSTALL_S = 20
 WASTED_MINUTES = 5
 MOST_OF_A_KIND = 5
 
-_NOTICED_S = 5
 _INSTALLS = re.compile(
     r"\b(?:(?:npm|pnpm|bun) (?:ci|i|install)|yarn(?: install| --\S+|\s*$)|"
     r"(?:pip3?|poetry|pipenv|pdm|bundle|composer) install|"
@@ -64,8 +63,7 @@ class WorkflowAdviser:
                 times.passes, times.seconds = times.passes + 1, times.seconds + job.run_s
                 times.on_fresh_machines += place.side == "github" or place.is_fleeting
                 for step in job.steps:
-                    if step.seconds >= _NOTICED_S:
-                        times.steps[step.name] += step.seconds
+                    times.steps[step.name] += step.seconds
         if run.is_draft:
             waste = self._drafts[run.workflow]
             waste.runs, waste.jobs = waste.runs + 1, waste.jobs + len(jobs)

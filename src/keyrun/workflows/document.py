@@ -116,7 +116,7 @@ def read_document(data: bytes, path: str) -> Node:
         raise broken(Location(path), f"it is larger than {MAX_BYTES // 1024**2} MiB")
     try:
         source = data.decode("utf-8-sig")
-        return _Reader(source, path).document()
+        return _Reader(re.sub(r"\r(?!\n)", "\n", source), path).document()  # YAML takes a lone CR for a line's end
     except UnicodeDecodeError as error:
         raise broken(Location(path, data.count(b"\n", 0, error.start) + 1), "it is not UTF-8") from None
     except yaml.MarkedYAMLError as error:

@@ -43,6 +43,7 @@ _AFTERMATH = re.compile(
     r"FAILED: \S+\.o\b|"
     r"error Command failed|\d+ (?:errors?|warnings?)\b|Found \d+ errors?|\[ERROR\] (?:COMPILATION ERROR|$))"
 )
+_NPM_ITSELF = re.compile(r"npm (?:error|ERR!) (?:ERESOLVE|404|notarget|Missing script:|`npm ci` can only) ")
 _VAGUE = re.compile(
     r"(?i)(?<![\w/.-])(?:errors?|fail(?:s|ed|ing|ure)?|fatal|abort(?:ed|ing)?|cannot|can't|could not|"
     r"unable to|not found|denied|"
@@ -110,6 +111,8 @@ class AnyTool(Reader):
 def _certainty(line: str) -> Certainty | None:
     if _STYLE.match(line):
         return Certainty.VAGUE
+    if _NPM_ITSELF.match(line):
+        return Certainty.WORDED
     is_suspect = _SUSPECT.search(line.lower()) is not None
     if not (is_suspect or ":" in line) or _FINE.search(line) or _AFTERMATH.match(line):
         return None
