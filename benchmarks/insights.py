@@ -17,6 +17,7 @@ from tests.support.repo import KEYRUN, clean_env
 
 SIZES = 10_000, 100_000
 JOBS_IN_A_RUN = 20
+MOST_MIB, MOST_RATIO = 200, 12
 STEPS = tuple((f"Run a step with a name of the usual length, {n}", 12) for n in range(10))
 COMMANDS = {
     "First sync and `status`": ("status",),
@@ -76,3 +77,5 @@ if __name__ == "__main__":
         print(
             f"| {title} | {' | '.join(cells)} | {sides[1][0] / sides[0][0]:.1f} | {sides[0][2]:,} and {sides[1][2]:,} |"
         )
+    if any(much[1] >= MOST_MIB or much[0] > MOST_RATIO * few[0] for few, much in zip(small, large, strict=True)):
+        sys.exit(f"It took {MOST_MIB} MiB, or over {MOST_RATIO} times as long for ten times the jobs.")

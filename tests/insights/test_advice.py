@@ -208,3 +208,9 @@ def test_many_tiny_jobs_matter_only_where_minutes_are_billed(user, repo):
     assert (numbers["jobs"], numbers["minutes"], numbers["billed_minutes"], numbers["list_usd"]) == (25, 2.5, 25, 0.15)
     repo.private = False
     assert user.compare()["advice"] == []
+
+
+def test_a_few_rented_pods_are_not_taken_for_machines_that_idle(user, repo):
+    repo.run(*(Job(str(n), runner=f"pod-{n}", labels=("blacksmith-4vcpu",), seconds=3600) for n in range(3)))
+    found = user.compare()
+    assert (found["estimated_usd"], only(found["missing"], "rented_runner")["message"][:11]) == (0.054, "180 minutes")

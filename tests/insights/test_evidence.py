@@ -90,7 +90,7 @@ ROWS = {
         failed(log="Error response from daemon: manifest unknown", said=["Docker pull failed with exit code 1"]),
         "code wrong_name",
     ),
-    "only canceled": (canceled(CANCELED), "canceled canceled"),
+    "only canceled": (canceled(CANCELED, log=""), "canceled canceled"),
     "failed and only canceled": (failed(said=[CANCELED]), "canceled canceled ?"),
 }
 BEYOND_THE_TABLE = {
@@ -113,13 +113,40 @@ BEYOND_THE_TABLE = {
         canceled("The job has exceeded the maximum execution time of 1m0s", EXIT_137),
         "code timeout ?",
     ),
-    "canceled with a signal": (canceled("Process completed with exit code 143."), "canceled canceled"),
+    "canceled with a signal": (canceled("Process completed with exit code 143.", log=""), "canceled canceled"),
     "the network": (failed(log="curl: (6) Could not resolve host: example.invalid"), "code failed ?"),
     "no step failed": (lost(), "machine runner_failed ?"),
     "nothing at all": (Job("test", "failure"), "code failed ?"),
-    "a day in the queue": (unstarted(conclusion="cancelled", wait=DAY), "never_ran no_runner"),
+    "a day in the queue": (unstarted(conclusion="cancelled", wait=DAY), "never_ran no_runner ?"),
     "a minute in the queue": (unstarted(conclusion="cancelled", wait=60), "canceled canceled"),
-    "an environment's rule": (unstarted('Branch "x" is not allowed to deploy'), "never_ran not_started ?"),
+    "an environment's rule": (unstarted('Branch "x" is not allowed to deploy'), "never_ran approval"),
+    "a rejection after a day": (unstarted("The deployment was rejected.", wait=DAY), "never_ran approval"),
+    "days of waiting for approval": (unstarted(conclusion="cancelled", wait=2 * DAY), "canceled canceled"),
+    "a bad runs-on": (unstarted("Error when evaluating 'runs-on'"), "never_ran not_started ?"),
+    "a posted test report": (unstarted("assert 3 == 4", labels=()), "code failed ?"),
+    "GitHub's error": (
+        lost("GitHub Actions has encountered an internal error when running your job."),
+        "machine runner_failed",
+    ),
+    "unknown words and no failed step": (lost("Something new went wrong"), "machine runner_failed ?"),
+    "set-up": (failed(said=["Access denied"], steps=IN_SET_UP), "machine download ?"),
+    "an action's name": (failed(said=["Unable to resolve action a/b"], steps=IN_SET_UP), "code wrong_name"),
+    "a service's flags": (
+        failed(log="create --health-timeout 5s\nError: manifest unknown", said=["Docker pull failed with exit code 1"]),
+        "code wrong_name",
+    ),
+    "docker's disk": (failed(log="ERROR: write /var/lib/docker/x: no space left on device"), "machine disk ?"),
+    "an action's 137": (failed(said=["The process '/usr/bin/npm' failed with exit code 137"]), "machine killed ?"),
+    "make's child": (failed(log="make: *** [Makefile:3: all] Killed"), "machine killed ?"),
+    "no daemon": (failed(log="Cannot connect to the Docker daemon at unix:///x"), "code failed ?"),
+    "tests under an action": (failed(log=pytest_log(), said=["No space left on device"]), "code failed ?"),
+    "an action failed before the loss": (failed(said=["Final attempt failed", SHUTDOWN]), "machine shutdown ?"),
+    "a shutdown only in the log": (canceled(CANCELED, log=f"##[error]{SHUTDOWN}"), "machine shutdown"),
+    "canceled with no log": (canceled(CANCELED), "canceled canceled ?"),
+    "failed before it was canceled": (
+        canceled(EXIT_1, CANCELED, log=pytest_log(), steps=(("Test", 60, "failure"), ("Upload", 0, "cancelled"))),
+        "code failed",
+    ),
 }
 
 
@@ -139,6 +166,7 @@ def test_each_kind_of_evidence_gives_its_verdict(user, repo, name):
 def test_without_annotations_the_log_gives_the_same_verdicts(user, repo):
     repo.forbidden.add("checks")
     logged = {name: row for name, row in (ROWS | BEYOND_THE_TABLE).items() if row[0].log is not None}
+    logged = {name: row for name, row in logged.items() if row[1] != "canceled canceled"}
     jobs = [Job(**vars(job) | {"name": name}) for name, (job, _) in logged.items()]
     repo.run(*jobs, Job("lost", "failure", steps=HANGING), Job("stopped", "cancelled"))
     found = user.status()
@@ -201,7 +229,7 @@ def test_a_log_that_cannot_be_had_is_said_to_be_missing_and_not_asked_for_again(
     monkeypatch.setattr("keyrun.insights.examining.MAX_LOG", 1000)
     run = repo.run(failed(log=log))
     found = user.verdict(run=run)
-    assert (found["verdict"], found["jobs"][0]["excerpt"], codes(found["missing"])) == ("code", None, [gap])
+    assert (outcome(found["jobs"][0]), codes(found["missing"])) == ("code failed ?", [gap])
     assert codes(user.status()["missing"]) == [gap] and not user.calls("/logs")
 
 

@@ -170,3 +170,13 @@ def test_odd_names_stay_text_and_a_broken_workflow_is_named_with_its_line(user, 
     assert only(found["missing"], "bad_workflow")["message"].startswith(".github/workflows/bad.yml:")
     assert (found["places"][0]["place"], codes(found["advice"])) == ("never-picked-up (own)", ["unset_runner_variable"])
     assert user.status()["jobs"][0]["name"] == "a'; DROP TABLE -- é %s"
+
+
+@pytest.mark.parametrize(("part", "gaps"), [("/pulls", ["pull_requests_not_listed"]), ("/git/trees/", [])])
+def test_a_call_that_only_adds_to_a_report_may_keep_failing(user, hub, repo, part, gaps):
+    def before_call(path):
+        if part in path:
+            raise Refusal(502, "Server Error")
+
+    hub.before_call, run = before_call, repo.run(failed(log=pytest_log()))
+    assert (codes(user.status()["missing"]), user.verdict(run=run)["jobs"][0]["first_error"]["line"]) == (gaps, 7)

@@ -8,6 +8,7 @@ from tests.support.github_schemas import Refusal
 from tests.support.insights import HEAD, SLUG, codes, pytest_log
 
 LOST = "The hosted runner lost communication with the server."
+CTEST = "The following tests FAILED:\n  3 - parse (Failed)"
 GATED = """
 on: pull_request
 jobs:
@@ -113,7 +114,7 @@ def test_a_pass_on_another_commit_or_of_a_namesake_is_no_flake(user, repo, pull,
     ("at_base", "here", "expected"),
     [
         ([failed(log=pytest_log())], pytest_log(), "pre_existing"),
-        ([failed(log=pytest_log()), Job("test", "cancelled"), lost()], pytest_log(), "pre_existing"),
+        ([failed(log=pytest_log()), Job("test", "cancelled"), lost()], pytest_log(), "pre_existing ?"),
         ([failed(log=pytest_log())], pytest_log("test_other"), "code"),
         ([failed(log=pytest_log())], pytest_log(said="assert 5 == 4"), "code"),
         ([failed(log=pytest_log(said="assert a == b\nE    - 1"))], pytest_log(said="assert a == b\nE    - 2"), "code"),
@@ -123,8 +124,12 @@ def test_a_pass_on_another_commit_or_of_a_namesake_is_no_flake(user, repo, pull,
         ([failed(log=EXPIRED)], pytest_log(), "code ?"),
         ([failed(log="")], "", "code ?"),
         ([failed(log=pytest_log(), said=["Process completed with exit code 2."])], pytest_log(), "code"),
+        ([failed(log=pytest_log())], pytest_log() + "\nunformatted: new.py", "code ?"),
+        ([failed(log=CTEST)], CTEST, "pre_existing"),
+        ([failed(log=CTEST)], CTEST + "\n  4 - new (SEGFAULT)", "code ?"),
+        ([failed(log="fatal: Could not resolve host: x")], "fatal: Could not resolve host: x", "pre_existing ?"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_failure_is_pre_existing_only_if_the_base_fails_alike(user, repo, pull, push, at_base, here, expected):
     for position, job in enumerate(at_base):
@@ -157,6 +162,11 @@ def test_a_job_that_only_sums_others_up_takes_their_verdict(user, repo, pull, pu
     )
     assert user.status()["failures"]["code"] == 0
     assert verdicts(user.verdict(run=repo.run(lost("other"), gate)))["All green"] == "code", "it does not need that"
+    for tester in (failed("All green", pytest_log(), after=100), failed("All green", after=100, seconds=900)):
+        assert verdicts(user.verdict(run=repo.run(lost("test (a)"), tester)))["All green"] == "code"
+    repo.files[".github/workflows/called.yml"] = GATED.replace("pull_request", "workflow_call")
+    called = repo.run(Job("fuzz / build", "cancelled"), failed("fuzz / All green", after=100), workflow="other.yml")
+    assert set(verdicts(user.verdict(run=called)).values()) == {"canceled"}
 
     repo.forbidden.add("contents")
     user.status()
@@ -206,3 +216,62 @@ def test_a_verdict_is_never_given_from_part_of_the_runs(user, hub, pull, push):
         with pytest.raises(KeyrunError) as raised:
             user.verdict(number)
         assert raised.value.code == code
+
+
+def test_a_label_s_run_that_skips_the_tests_does_not_stand_in_for_them(user, repo, pull, push):
+    first = push(Job("test", None), at=ago(5 * HOUR))
+    push(Job("test", "skipped", runner=None), Job("title"), at=ago(4 * HOUR))
+    assert user.verdict(pull)["status"] == "RUNNING"
+    first.jobs, first.forced_conclusion = [], "cancelled"
+    assert user.verdict(pull)["verdict"] == "canceled"
+    first.forced_conclusion = None
+    first.attempt_with(Job("test"), failed("title"), at=ago(HOUR))
+    listed = [(job["name"], job["verdict"]) for job in user.verdict(pull)["jobs"]]
+    assert listed == [("title", "code"), ("test", "passed"), ("title", "passed")], "the older run's failure is newer"
+
+
+def test_a_labeler_s_pass_is_no_pass_if_the_tests_workflow_never_started(user, hub, repo, pull, push):
+    push(Job("label"), event="pull_request_target", workflow="label.yml")
+    repo.files[".github/workflows/ci.yml"] = GATED.replace("pull_request", "{pull_request: {paths: [src]}}")
+    assert user.verdict(pull)["status"] == "PASSED"
+    repo.files[".github/workflows/ci.yml"] = GATED
+    found = user.verdict(pull)
+    assert (found["verdict"], found["is_certain"], found["is_tested"], found["rerun"]) == (
+        "never_ran",
+        False,
+        False,
+        None,
+    )
+    hub.repositories[SLUG].pulls[pull].has_conflict = True
+    assert user.verdict(pull)["instruction"] == "Resolve the merge conflict with main, and push."
+
+
+def test_a_failure_in_the_merge_queue_counts_until_it_is_queued_again(user, repo, pull, push):
+    push(Job(), at=ago(5 * HOUR))
+    repo.run(failed(), event="merge_group", branch=f"gh-readonly-queue/main/pr-{pull}1-abc", at=ago(4 * HOUR))
+    assert user.verdict(pull)["status"] == "PASSED"
+    entry = {"event": "merge_group", "branch": f"gh-readonly-queue/main/pr-{pull}-abc"}
+    repo.run(lost(), at=ago(3 * HOUR), **entry)
+    found = user.verdict(pull)
+    assert (found["verdict"], found["rerun"]) == ("machine", None) and "merge queue again" in found["instruction"]
+    repo.run(Job("test", None), **entry)
+    assert user.verdict(pull)["status"] == "PASSED"
+
+
+@pytest.mark.parametrize("names_both", [False, True])
+def test_another_pull_request_s_pass_on_the_same_commit_hides_no_failure(user, pull, push, names_both):
+    runs = push(failed(), at=ago(3 * HOUR)), push(Job(), pull=2, target="release")
+    for run in runs if names_both else ():
+        run.other_pulls = (3 - run.pull,)
+    found = user.verdict(pull)
+    assert (found["verdict"], found["is_certain"]) == ("code", not names_both)
+
+
+def test_a_failure_that_a_rerun_did_not_repeat_stands_and_one_that_is_being_repeated_does_not(user, pull, push):
+    run = push(failed(seconds=50), lost(), conclusion="success")
+    run.attempt_with(Job(), kept=run.jobs[:1])
+    found = user.verdict(pull)
+    assert [(job["verdict"], job["attempt"]) for job in found["jobs"]] == [("code", 1), ("passed", 2)]
+    run.forced_conclusion = None
+    run.attempt_with(Job("first", None), kept=[])
+    assert user.verdict(pull)["verdict"] is None

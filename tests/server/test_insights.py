@@ -66,16 +66,19 @@ def test_a_server_syncs_a_repository_that_it_does_not_run_and_every_front_shows_
     site.api("GET", "/actions/costs", stranger, 404, all=True)
     site.api("PUT", "/actions/settings", stranger, 403, body={})
     site.api("GET", "/actions/overview", viewer, 403, refresh=True)
-    deployment = list(repo.runs)[-1]
+    deployment, repo.protected = list(repo.runs)[-1], ("live",)
+    release = hub.pull_at(SLUG, repo.run(failed(said=[LOST]), branch="live").commit, "live")
 
     async def main():
         async with served(site, site.token("agent", repositories=[name])) as client:
             assert without_times(await called(client, "ci_overview", show="all")) == without_times(overview)
-            assert without_times(await called(client, "ci_costs")) == without_times(costs)
+            limited = await called(client, "ci_costs")
+            assert (limited["places"], limited["missing"][0]["code"]) == (costs["places"], "account_not_synced")
             verdict = await called(client, "ci_verdict", pull_request=1)
             assert verdict == site.api("GET", "/actions/verdict", viewer, pull_request=1)
             assert verdict["verdict"] == "machine"
-            assert (await called(client, "ci_rerun", run=deployment))["runs"][0]["outcome"] == "refused"
+            for asked in ({"run": deployment}, {"pull_request": release}):
+                assert (await called(client, "ci_rerun", **asked))["runs"][0]["outcome"] == "refused"
             assert (await called(client, "ci_rerun", pull_request=1))["runs"][0]["outcome"] == "started"
 
     anyio.run(main)

@@ -76,6 +76,7 @@ class Pull:
     is_open: bool = True
     is_source_deleted: bool = False
     is_draft: bool = False
+    has_conflict: bool = False
 
 
 @dataclass
@@ -343,7 +344,8 @@ class GitHub(ActionsApi):
     def _get_pull(self, request, repository, number):
         repository.follow_branches()
         pull = found(repository.pulls.get(int(number)))
-        return 200, check("PullRequest", self._pull("PullRequest", repository, pull)), {}
+        body = self._pull("PullRequest", repository, pull) | {"mergeable": not pull.has_conflict}
+        return 200, check("PullRequest", body), {}
 
     def _new_status(self, request, repository, sha):
         status = {"description": None, "target_url": None} | check("ReposOwnerRepoStatusesShaPostBody", request.body)

@@ -24,6 +24,7 @@ ACTIONS_ROUTES = (
     ("GET", r"/orgs/([^/]+)/actions/runners", "_organization_runners"),
     ("GET", r"REPO/actions/(variables|organization-variables)", "_list_variables"),
     ("GET", r"REPO/actions/permissions/fork-pr-contributor-approval", "_fork_approval"),
+    ("GET", r"REPO/branches/(.+)", "_branch"),
     ("GET", r"REPO/contents/(.+)", "_contents"),
     ("GET", r"REPO/git/trees/(\w+)", "_tree"),
 )
@@ -60,7 +61,7 @@ class Job:
     wait: int = 5
     seconds: int = 60
     after: int = 0
-    labels: tuple = ()
+    labels: tuple | None = None
     runner: str | None = "GitHub Actions 1000000001"
     group: str | None = None
     steps: tuple | None = None
@@ -119,10 +120,11 @@ class Run:
     jobs: list = field(default_factory=list)
     attempt: int = 0
     began: int = 0
+    other_pulls: tuple = ()
 
-    def attempt_with(self, *jobs, at=None):
-        """The jobs of the last attempt that are not among these are listed again, as copies."""
-        kept = [job for job in self.latest if job.name not in {each.name for each in jobs}]
+    def attempt_with(self, *jobs, at=None, kept=None):
+        """The other jobs of the last attempt are `kept`, and listed again as copies."""
+        kept = [job for job in self.latest if job.name not in {each.name for each in jobs}] if kept is None else kept
         self.began = self.created if not self.attempt else at or self.updated + 60
         self.attempt += 1
         self.jobs += [replace(job, id=next(_ids), attempt=self.attempt, copied_at=self.began) for job in kept]
@@ -158,6 +160,7 @@ class Actions:
     fork_approval: str = "first_time_contributors"
     forbidden: set = field(default_factory=set)
     """Permissions that the caller lacks."""
+    protected: tuple = ("main",)
     reruns: list = field(default_factory=list)
     _jobs: dict = field(default_factory=dict)
 
@@ -231,7 +234,7 @@ class ActionsApi:
             head_branch=run.branch, head_sha=run.commit, conclusion=run.conclusion,
             status="completed" if run.conclusion else "in_progress",
             created_at=stamp(run.created), updated_at=stamp(run.updated), repository=home, head_repository=origin,
-            pull_requests=[pull] if run.pull and not run.fork else [],
+            pull_requests=[pull | {"number": n} for n in (run.pull, *run.other_pulls) if run.pull and not run.fork],
         )  # fmt: skip
 
     def _list_runs(self, request, repository):
@@ -243,7 +246,8 @@ class ActionsApi:
         for name, own in (("head_sha", "commit"), ("branch", "branch"), ("event", "event")):
             runs = [run for run in runs if query.get(name, getattr(run, own)) == getattr(run, own)]
         if created := query.get("created"):
-            ends = ("1970-01-01T00:00:00Z", created[2:]) if created.startswith("<=") else created.split("..")
+            open_ended = {"<=": (stamp(0), created[2:]), ">=": (created[2:], stamp(2**33))}
+            ends = open_ended.get(created[:2]) or created.split("..")
             first, last = (datetime.fromisoformat(each).timestamp() for each in ends)
             runs = [run for run in runs if first <= run.created <= last]
         reached = runs[:1000] if filters else runs
@@ -267,7 +271,7 @@ class ActionsApi:
             created_at=stamp(job.copied_at or job.created), started_at=stamp(job.started),
             completed_at=stamp(job.ended if job.conclusion else None), runner_name=job.runner or "",
             runner_group_name=job.group or ("GitHub Actions" if is_hosted else "Default" if job.runner else ""),
-            labels=list(job.labels or ["ubuntu-latest" if is_hosted else "self-hosted"]),
+            labels=["ubuntu-latest" if is_hosted else "self-hosted"] if job.labels is None else list(job.labels),
             check_run_url=f"{self.api_url}/repos/{repository.slug}/check-runs/{job.id + 10**12}",
         )  # fmt: skip
 
@@ -333,6 +337,10 @@ class ActionsApi:
     def _fork_approval(self, request, repository):
         repository.actions.require("administration")
         return 200, check("ActionsForkPrContributorApproval", {"approval_policy": repository.actions.fork_approval}), {}
+
+    def _branch(self, request, repository, name):
+        branch = filled("BranchWithProtection", name=name, protected=name in repository.actions.protected)
+        return 200, check("BranchWithProtection", branch), {}
 
     def _contents(self, request, repository, path):
         repository.actions.require("contents")

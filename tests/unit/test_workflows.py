@@ -303,3 +303,26 @@ def test_steps_keep_their_order_and_lines():
         ("actions/checkout@v6", "", 6),
         ("", "make", 7),
     ]
+
+
+def test_rarer_forms_keep_their_comments_and_their_runners():
+    source = """
+on: {push: {}, workflow_dispatch: {inputs: {x: {default: "${{"}}}}
+jobs:
+  a:
+    runs-on:
+      - self-hosted # has the licence
+      - linux
+  b:
+    strategy:
+      matrix:
+        ${{ insert }}: {os: [big]}
+    runs-on:
+      group: x # is near the database
+      labels: ${{ matrix.os }}
+"""
+    jobs = placed(source)
+    assert [(each.comment, each.runners[0].labels) for each in jobs.values()] == [
+        ("has the licence", ("self-hosted", "linux")),
+        ("is near the database", ("big",)),
+    ]

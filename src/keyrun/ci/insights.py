@@ -1,6 +1,7 @@
 """Insights on a server: a sync of each GitHub repository in turn, and the reports on what it has stored."""
 
 import time
+from dataclasses import replace
 
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
@@ -20,11 +21,11 @@ from keyrun.insights.records import DAY_S, Watched
 from keyrun.insights.rerun import rerun
 from keyrun.insights.settings import CostSettings, ShownSettings
 from keyrun.insights.sync import sync
-from keyrun.insights.values import COST_DAYS, Asked, ChangeVerdict, Costs, Overview, Rerun, Scope, Shown
+from keyrun.insights.values import COST_DAYS, Asked, ChangeVerdict, Costs, Gap, Overview, Rerun, Scope, Shown
 from keyrun.insights.verdict import verdict_of
 from keyrun.model.errors import UsageError, did_you_mean
 
-_RESERVE = 0.25
+_RESERVE, _FOR_A_VERDICT = 0.25, Manners(reserve=0.1)
 """Checks are posted with the same credential."""
 _TURN_S, _REFRESH_S = 120, 20
 
@@ -45,19 +46,21 @@ def overview_of(hub: Hub, caller: Caller, scope: Scope, show: Shown, limit: int 
 
 
 def costs_of(hub: Hub, caller: Caller, scope: Scope) -> Costs:
-    others = list(map(_watched, REPOS.select(hub.db, "is_active = 1 AND forge = 'github'")))
-    return costs(hub.db, _in_scope(hub, caller, scope), others, scope.days, time.time())
+    others = list(map(_watched, on_github(hub, caller)))
+    found = costs(hub.db, _in_scope(hub, caller, scope), others, scope.days, time.time())
+    unseen = Gap("account_not_synced", "repositories that this token may not see take no share of included minutes")
+    return found if caller.repositories is None else replace(found, missing=[*found.missing, unseen])
 
 
 def verdict_on(hub: Hub, caller: Caller, name: str | None, asked: Asked) -> ChangeVerdict:
     repo = _find(hub, caller, name)
-    return verdict_of(fetch_change(hub.db, _actions(hub, repo), asked, Manners()), repo.name)
+    return verdict_of(fetch_change(hub.db, _actions(hub, repo), asked, _FOR_A_VERDICT), repo.name)
 
 
 def run_again(hub: Hub, caller: Caller, name: str | None, asked: Asked, *, is_dry: bool) -> Rerun:
     repo = _find(hub, caller, name)
     actions = _actions(hub, repo)
-    change = fetch_change(hub.db, actions, asked, Manners())
+    change = fetch_change(hub.db, actions, asked, _FOR_A_VERDICT)
     done = rerun(actions, change, repo.name, is_dry=is_dry, may_deploy=caller.may("administer"))
     for each in done.runs:
         if each.outcome == "started":

@@ -166,6 +166,7 @@ MIGRATIONS = (
         conclusion TEXT,
         created_at REAL NOT NULL,
         updated_at REAL NOT NULL,
+        pull_count INTEGER NOT NULL,
         is_draft INTEGER NOT NULL,
         version TEXT NOT NULL,
         jobs_version TEXT NOT NULL DEFAULT '',  -- that of the run whose jobs are stored
@@ -187,6 +188,7 @@ MIGRATIONS = (
         runner TEXT NOT NULL,
         runner_group TEXT NOT NULL,
         check_run BIGINT NOT NULL,
+        last_attempt INTEGER NOT NULL,
         labels TEXT NOT NULL,
         steps TEXT NOT NULL,
         evidence TEXT,

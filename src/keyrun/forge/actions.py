@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from collections import defaultdict
 from collections.abc import Callable
 from typing import IO, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
@@ -75,14 +76,17 @@ class Actions:
     def jobs(self, run: int) -> list[Job]:
         """Of every attempt. An attempt that repeats only some jobs lists copies of the others, which are left out."""
         listed = self._pages(f"/actions/runs/{run}/jobs?filter=all&", values.read_job, ACTIONS, "jobs")
-        first_attempt: dict[object, int] = {}
-        return [
-            job._replace(run=run)
-            for job in sorted({job.id: job for job in listed}.values(), key=lambda job: (job.attempt, job.id))
-            if job.conclusion is None
-            or first_attempt.setdefault((job.name, job.conclusion, job.started_at, job.completed_at), job.attempt)
-            == job.attempt
-        ]
+        jobs: list[Job] = []
+        alike: defaultdict[object, list[int]] = defaultdict(list)
+        for job in sorted({job.id: job for job in listed}.values(), key=lambda job: (job.attempt, job.id)):
+            twins = alike[job.name, job.conclusion, job.started_at, job.completed_at]
+            original = next((n for n in twins if jobs[n].last_attempt < job.attempt), None) if job.conclusion else None
+            if original is None:
+                twins.append(len(jobs))
+                jobs.append(job._replace(run=run))
+            else:
+                jobs[original] = jobs[original]._replace(last_attempt=job.attempt)
+        return jobs
 
     def annotations(self, job: Job) -> list[Annotation]:
         return self._pages(f"/check-runs/{job.check_run}/annotations?", values.read_annotation, CHECKS)
@@ -107,6 +111,13 @@ class Actions:
 
     def open_pulls(self) -> list[Pull]:
         return self._pages("/pulls?state=open&direction=asc&", values.read_pull, PULLS)
+
+    def is_protected(self, branch: str) -> bool:
+        """In doubt it is."""
+        try:
+            return self._once(f"/branches/{quote(branch)}", lambda b: fields.required(b, "protected", bool), CONTENTS)
+        except Refused:
+            return True
 
     def runners(self) -> list[Runner]:
         return self._pages("/actions/runners?", values.read_runner, ADMINISTRATION, "runners")

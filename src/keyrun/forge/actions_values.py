@@ -31,6 +31,8 @@ class Run(NamedTuple):
     """None until it has ended."""
     created_at: float
     updated_at: float
+    pull_count: int
+    """Of those that GitHub names."""
     is_draft: bool = False
 
 
@@ -56,6 +58,8 @@ class Job(NamedTuple):
     runner: str
     runner_group: str
     check_run: int
+    last_attempt: int
+    """A later attempt that did not repeat it lists a copy of it."""
     labels: tuple[str, ...]
     steps: tuple[Step, ...]
 
@@ -105,6 +109,8 @@ class Pull(NamedTuple):
     fork: str | None
     is_draft: bool
     created_at: float
+    is_open: bool
+    has_conflict: bool
 
 
 def read_about(body: object) -> About:
@@ -139,6 +145,7 @@ def read_run(body: object) -> Run:
         conclusion=_conclusion(body),
         created_at=created_at,
         updated_at=max(created_at, _moment(body, "updated_at")),
+        pull_count=len(pulls),
     )
 
 
@@ -158,6 +165,7 @@ def read_job(body: object) -> Job:
         runner=fields.text(body, "runner_name"),
         runner_group=fields.text(body, "runner_group_name"),
         check_run=int(check_run) if check_run.isdecimal() and len(check_run) < 19 else number,
+        last_attempt=_attempt(body),
         labels=tuple(fields.text({"label": each}, "label") for each in fields.optional(body, "labels", list) or ()),
         steps=tuple(map(_step, fields.optional(body, "steps", list) or ())),
     )
@@ -184,6 +192,8 @@ def read_pull(body: object) -> Pull:
         fork=_fork(body, "head.repo", fields.optional(body, "base.repo.id", int)),
         is_draft=bool(fields.optional(body, "draft", bool)),
         created_at=_moment(body, "created_at"),
+        is_open=fields.text(body, "state") == "open",
+        has_conflict=fields.optional(body, "mergeable", bool) is False,
     )
 
 

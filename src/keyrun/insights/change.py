@@ -1,36 +1,27 @@
 """The runs of a pull request's newest commit, or one run, fetched afresh and judged."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import re
 from typing import NamedTuple
 
 from keyrun.db.protocol import Records
 from keyrun.forge import actions as github
 from keyrun.forge.actions import Actions
-from keyrun.forge.actions_values import About, Job, Pull, Run
+from keyrun.forge.actions_values import About, Pull, Run
 from keyrun.forge.http import Refused
 from keyrun.insights.definitions import Definitions
 from keyrun.insights.fetching import Fetcher, Manners
-from keyrun.insights.judging import Judge, Judged
+from keyrun.insights.judging import Judge
 from keyrun.insights.records import Facts, Ledger
+from keyrun.insights.standing import RunState, standing, state_of
 from keyrun.insights.sync import workflow_files
 from keyrun.insights.values import Asked, Gap
 from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
+from keyrun.workflows.workflow import FOLDER
 
 _OF_A_PULL = ("pull_request", "push", "dynamic")
 _BASE_RUNS = 3
 """Of each workflow. The newest may have been canceled."""
-
-
-class RunState(NamedTuple):
-    run: Run
-    latest: list[Judged]
-    earlier: list[Judged]
-    unfinished: list[Job]
-    skipped: set[str]
-    is_replaced: bool = False
-    """It is here only for failures that its successor skipped."""
 
 
 class Change(NamedTuple):
@@ -38,6 +29,8 @@ class Change(NamedTuple):
     pull: Pull | None
     commit: str
     runs: list[RunState]
+    unstarted: list[str]
+    """Workflows that the pull request should have started."""
     gaps: list[Gap]
 
 
@@ -49,28 +42,24 @@ def fetch_change(db: Records, actions: Actions, asked: Asked, manners: Manners) 
     pull, runs = fetcher.patiently(lambda: _runs(actions, about, asked))
     _read(fetcher, runs, pull)
     fetcher.evidence(about.name, [run.id for run in runs])
-    facts = (ledger.state()[0] or Facts(about))._replace(about=about)
-    judged, gaps = _judged(ledger, facts, [], runs), []
-    failed = {
-        (s.run.workflow, j.job.name) for s in judged for j in s.latest + s.earlier if j.judgement.verdict == "code"
-    }
-    if failed:
+    facts, gaps, bases = (ledger.state()[0] or Facts(about))._replace(about=about), [], []
+    judged = [(s.run.workflow, each) for s in _judged(ledger, facts, [], runs) for each in s.latest + s.earlier]
+    if failed := {(workflow, each.job.name) for workflow, each in judged if each.judgement.verdict == "code"}:
         bases = _base_runs(fetcher, about, [run for run in runs if run.workflow in dict(failed)])
         _read(fetcher, bases)
         fetcher.evidence(about.name, [run.id for run in bases], lambda run, job: (run.workflow, job.name) in failed)
-        # Only beside another failure can one be a mere report.
-        if paths := {s.run.workflow for s in judged if sum(not j.job.has_passed for j in s.latest + s.earlier) > 1}:
-            try:
-                facts = facts._replace(
-                    files=fetcher.patiently(lambda: workflow_files(actions, facts, paths.__contains__))
-                )
-            except Refused:
-                message = "a job that only reports on others cannot be told from one that failed"
-                gaps.append(Gap("workflows_not_read", f"{message}; that takes the permission {github.CONTENTS}"))
-        judged = _judged(ledger, facts, bases, runs)
+    may_have_a_gate = failed and sum(not each.job.has_passed for _, each in judged) > 1
+    # A merge conflict, or [skip ci], stops every workflow of that event, and no other.
+    is_silent = pull is not None and not any(run.event == "pull_request" for run in runs)
+    if may_have_a_gate or is_silent:
+        facts = _with_workflows(fetcher, facts)
+        message = f"no workflow file can be read to judge by; that takes the permission {github.CONTENTS}"
+        gaps = [Gap("workflows_not_read", message)] * (facts.files is None)
     if fetcher.faults:
         raise fetcher.faults[0]
-    return Change(facts, pull, pull.head if pull else runs[0].commit_id, _current(judged), gaps)
+    unstarted = _unstarted(facts, pull, runs) if pull and is_silent else []
+    states = standing(_judged(ledger, facts, bases, runs)) if pull else _judged(ledger, facts, bases, runs)
+    return Change(facts, pull, pull.head if pull else runs[0].commit_id, states, unstarted, gaps)
 
 
 def _runs(actions: Actions, about: About, asked: Asked) -> tuple[Pull | None, list[Run]]:
@@ -84,12 +73,22 @@ def _runs(actions: Actions, about: About, asked: Asked) -> tuple[Pull | None, li
     if not (pull := actions.pull(asked.pull_request or 0)):
         hint = f"Check its number, and that the credential has the permission {github.PULLS}."
         raise UsageError("unknown_pull_request", f"{about.name} has no pull request {asked.pull_request}", hint)
-    listed = {run.id: run._replace(target=pull.target) for run in actions.runs_of(pull.head)}.values()
-    own = [run for run in listed if (run.branch, run.fork) == (pull.branch, pull.fork)]
+    listed = {run.id: run for run in actions.runs_of(pull.head) if run.event.startswith(_OF_A_PULL)}.values()
+    of_its_branch = (run for run in listed if (run.branch, run.fork) == (pull.branch, pull.fork))
+    own = [run for run in of_its_branch if run.event == "push" or run.pull_request in (None, pull.number)]
     # A commit can head several pull requests. Another's run counts, as it does on GitHub, if this one has none.
     lines = {(run.workflow, run.event) for run in own}
     own += [run for run in listed if (run.workflow, run.event) not in lines and run.event != "push"]
-    return pull, [run for run in own if run.event.startswith(_OF_A_PULL)]
+    own += _failed_in_the_queue(actions, pull, min(run.created_at for run in own)) if own and pull.is_open else []
+    return pull, [run._replace(target=pull.target) for run in own]
+
+
+def _failed_in_the_queue(actions: Actions, pull: Pull, pushed_at: float) -> list[Run]:
+    """Of its last time there."""
+    entry = re.compile(rf"gh-readonly-queue/.+/pr-{pull.number}-[0-9a-f]+")
+    listed = actions.latest_runs(event="merge_group", created=f">={timestamp(pushed_at)}")
+    own = sorted((run for run in listed if entry.fullmatch(run.branch)), key=lambda run: run.created_at)
+    return [run for run in own if run.commit_id == own[-1].commit_id and run.conclusion in ("failure", "timed_out")]
 
 
 def _read(fetcher: Fetcher, runs: list[Run], pull: Pull | None = None) -> None:
@@ -109,51 +108,28 @@ def _base_runs(fetcher: Fetcher, about: About, runs: list[Run]) -> list[Run]:
     return [run for w in workflows for run in [r for r in listed if r.workflow == w and r.id not in own][:_BASE_RUNS]]
 
 
+def _with_workflows(fetcher: Fetcher, facts: Facts) -> Facts:
+    try:
+        found = facts._replace(files=fetcher.patiently(lambda: workflow_files(fetcher.actions, facts)))
+    except Refused:
+        return facts
+    with fetcher.ledger.db.transaction():
+        fetcher.ledger.keep_facts(found)
+    return found
+
+
+def _unstarted(facts: Facts, pull: Pull, runs: list[Run]) -> list[str]:
+    """If they cannot be read, the folder stands for whichever there are."""
+    if facts.files is not None:
+        return Definitions(facts).always_started(pull.target, or_by_paths=pull.has_conflict)
+    return [FOLDER] if runs and (pull.has_conflict or not any(run.event == "push" for run in runs)) else []
+
+
 def _judged(ledger: Ledger, facts: Facts, bases: list[Run], runs: list[Run]) -> list[RunState]:
     judge = Judge(facts.about.default_branch, filter(None, (run.target for run in runs)), Definitions(facts))
     states = []
     for run, jobs in ledger.with_jobs(sorted([*bases, *runs], key=lambda run: (run.created_at, run.id))):
         judged = judge.judge(run, jobs)
         if run in runs:
-            states.append(_state(run, judged, [job for job, _ in jobs]))
+            states.append(state_of(run, judged, [job for job, _ in jobs]))
     return states
-
-
-def _state(run: Run, judged: list[Judged], jobs: list[Job]) -> RunState:
-    attempts: defaultdict[str, int] = defaultdict(int)
-    for job in jobs:
-        attempts[job.name] = max(attempts[job.name], job.attempt)
-
-    def is_latest(job: Job) -> bool:
-        # A matrix can have other jobs in a later attempt.
-        is_outdated = run.conclusion == "success" and job.attempt < run.attempt and not job.has_passed
-        return job.attempt == attempts[job.name] and not is_outdated
-
-    earlier = [each for each in judged if not is_latest(each.job) and not each.job.has_passed]
-    unfinished = [job for job in jobs if job.conclusion is None]
-    skipped = {job.name for job in jobs if job.conclusion == "skipped" and is_latest(job)}
-    return RunState(run, [each for each in judged if is_latest(each.job)], earlier, unfinished, skipped)
-
-
-def _current(states: list[RunState]) -> list[RunState]:
-    """A label or a review starts a workflow again on the same commit. A job that this skips keeps its last verdict."""
-    lines = defaultdict(list)
-    for state in reversed(states):
-        if state.run.conclusion != "skipped":
-            lines[state.run.workflow, state.run.event].append(state)
-    found = []
-    for newest, *older in lines.values():
-        found.append(newest)
-        known = {each.job.name for each in newest.latest} | {job.name for job in newest.unfinished}
-        for state in older:
-            names = {each.job.name for each in state.latest if _is_among(each.job.name, newest.skipped)} - known
-            if kept := [each for each in state.latest if each.job.name in names]:
-                found.append(RunState(state.run, kept, [], [], set(), is_replaced=True))
-            known |= names
-    return found
-
-
-def _is_among(name: str, skipped: Iterable[str]) -> bool:
-    """A skipped job's matrix, the expressions in its name, and the workflow that it calls are not spelled out."""
-    starts = (each.partition("${{")[0] if "${{" in each else (f"{each} (", f"{each} / ") for each in skipped)
-    return name in skipped or any(map(name.startswith, starts))

@@ -122,12 +122,12 @@ class _Adviser:
                 found.append((self._bill_at({node.at}), job.id, node, sorted(each[0] for each in labels)))
         found.sort(key=lambda each: (-each[0].list_usd, -each[0].minutes))
         for bill, name, node, named in (each for each in found[:MOST_PINNED] if each[0].jobs):
-            why = f"Its comment says: {node.comment[:300]}" if node.comment else "No comment beside `runs-on` says why."
+            why = f"Its comment says: {node.remark[:300]}" if node.remark else "No comment beside `runs-on` says why."
             message = (
                 f'"{name}" is pinned to GitHub\'s {", ".join(named)}: {counted(bill.jobs, "job")}, '
                 f"{bill.minutes:,} minutes, an estimated ${bill.usd(self._paid_share):,.2f}. {why}"
             )
-            numbers: Numbers = {"job": name, "reason": node.comment[:300]}
+            numbers: Numbers = {"job": name, "reason": node.remark[:300]}
             yield Advice("pinned_to_github", message, numbers | self._numbers(bill), self._repo, *node.at)
 
     def tiny(self) -> Iterator[Advice]:

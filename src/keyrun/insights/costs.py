@@ -137,6 +137,11 @@ def _unpriced(usage: Usage) -> Iterator[Gap]:
             f"{minutes:,} minutes on {named} have no price, as its size is not known; give it in the settings' labels"
         )
         yield Gap("unpriced_runner", message, usage.window.name)
+    if minutes := round(usage.rented.total() / 60):
+        message = (
+            f"{minutes:,} minutes ran on rented runners, such as {usage.rented.most_common(1)[0][0][0]}, whose price"
+        )
+        yield Gap("rented_runner", f"{message} is not known; give it as a machine's wear", usage.window.name)
 
 
 def _money(amount: float) -> float:

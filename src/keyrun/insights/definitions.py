@@ -5,8 +5,8 @@ import fnmatch
 import glob
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from keyrun.insights.records import Facts, WorkflowFile
 from keyrun.insights.values import Gap
@@ -19,7 +19,14 @@ Matcher = Callable[[str], bool]
 
 _AFTER_FAILURE = re.compile(r"(?i)\b(?:always|cancelled|failure)\(")
 _RESULTS = re.compile(r"(?i)\bneeds\s*\)|\bneeds\s*(?:\.[\w*-]+|\[[^\]]*\])\.result\b")
+_ON_SUCCESS = re.compile(r"(?i)\.result\s*(?:==\s*'(?:success|skipped)'|!=\s*'(?:failure|cancelled)')")
+"""Such a condition waits for good results, and reports none."""
 _CHECKOUT = "actions/checkout@"
+
+
+class Gate(NamedTuple):
+    needs: Matcher
+    has_code: bool
 
 
 class Definitions:
@@ -49,22 +56,43 @@ class Definitions:
         errors = (*self.workflows.problems, *self._too_large.values())
         return [Gap(error.code, f"{error.at}: {error.message.rpartition(' cannot be read: ')[2]}") for error in errors]
 
-    def reported_on(self, path: str, name: str) -> Matcher | None:
-        """If the job is one that sums up others for a required check, which those are.
+    def always_started(self, target: str, *, or_by_paths: bool) -> list[str]:
+        """By each push to a pull request."""
+        triggers = ((path, each.triggers.get("pull_request")) for path, each in self.workflows.by_path.items())
+        return [
+            path
+            for path, on in triggers
+            if on
+            and {"opened", "synchronize"} <= set(on.types)
+            and on.takes(target)
+            and (or_by_paths or not on.has_path_filter)
+        ]
 
-        It runs even after they failed, reads their results, and has no code to test."""
-        workflow = self.workflows.by_path.get(path)
-        jobs = {job.id.lower(): job for job in workflow.jobs} if workflow else {}
-        named = [job for job in jobs.values() if _pattern(job) == glob.escape(name)]
-        if len(named) != 1 or not _AFTER_FAILURE.search(named[0].node["if"].text()):
-            return None
-        (gate,) = named
-        with suppress(DefinitionError):
-            reads_results = any(_RESULTS.search(str(each.content)) for each in gate.node.strings())
-            if reads_results and not any(step.uses.startswith(_CHECKOUT) for step in gate.steps):
-                needed = [shown_as(jobs[each]) for each in _needed(gate, jobs)]
-                return lambda other: any(matches(other) for matches in needed)
+    def gate(self, path: str, name: str) -> Gate | None:
+        """If the job is one that sums others up for a required check: it runs after failures, and reads results."""
+        own, (caller, _, last) = self.workflows.by_path.get(path), name.rpartition(" / ")
+        if found := own and _gate(own, name, ""):
+            return found
+        reusable = (each for each in self.workflows.by_path.values() if caller and "workflow_call" in each.triggers)
+        gates = list(filter(None, (_gate(each, last, f"{caller} / ") for each in reusable)))
+        return gates[0] if len(gates) == 1 else None
+
+
+def _gate(workflow: Workflow, name: str, prefix: str) -> Gate | None:
+    jobs = {job.id.lower(): job for job in workflow.jobs}
+    named = [job for job in jobs.values() if _pattern(job) == glob.escape(name)]
+    if len(named) != 1 or not _AFTER_FAILURE.search(named[0].node["if"].text()):
         return None
+    texts = (str(each.content) for each in named[0].node.strings())
+    if not any(
+        _RESULTS.search(_ON_SUCCESS.sub("", text) if text == named[0].node["if"].text() else text) for text in texts
+    ):
+        return None
+    needed = [shown_as(jobs[each]) for each in _needed(named[0], jobs)]
+    return Gate(
+        lambda other: other.startswith(prefix) and any(matches(other.removeprefix(prefix)) for matches in needed),
+        any(step.uses.startswith(_CHECKOUT) for step in named[0].steps),
+    )
 
 
 def shown_as(job: Job) -> Matcher:

@@ -89,8 +89,10 @@ class Examiner:
     def _fetch_tree(self, commit: GitId) -> list[str] | None:
         try:
             return None if "trees" in self._forbidden else self._actions.paths(commit)
-        except Refused as refusal:
-            if refusal.status == 403:
+        except ForgeError as error:
+            if error.code == "forge_rate_limited":
+                raise
+            if isinstance(error, Refused) and error.status == 403:
                 self._forbidden.add("trees")
             return None
 

@@ -49,6 +49,7 @@ class Fetcher:
     def patiently(self, call: Callable[[], R]) -> R:
         while True:
             try:
+                self._check_allowance()
                 return call()
             except ForgeError as error:
                 self._wait_out(error)
@@ -59,7 +60,9 @@ class Fetcher:
         pool = ThreadPoolExecutor(_THREADS, "github")
         try:
             while batch := batch or list(islice(waiting, _BATCH)):
-                self._check_turn()
+                if self._manners.should_pause():
+                    raise ForgeError("sync_paused", "it is still being read", "Ask again in a moment.", 1)
+                self._check_allowance()
                 began = time.monotonic()
                 futures = [(item, pool.submit(fetch, item)) for item in batch]
                 errors = [future.exception() for _, future in futures]
@@ -106,9 +109,7 @@ class Fetcher:
 
         self.each(lacking(), lambda item: examiner.examine(item[1].job, item[0].commit_id, item[1].evidence), keep)
 
-    def _check_turn(self) -> None:
-        if self._manners.should_pause():
-            raise ForgeError("sync_paused", "it is still being read", "Ask again in a moment.", 1)
+    def _check_allowance(self) -> None:
         if (allowance := self.actions.allowance) and allowance.left < allowance.whole * self._manners.reserve:
             minutes = math.ceil(allowance.renewed_in_s / 60)
             message = f"keyrun leaves the last {allowance.left} calls of GitHub's hourly rate limit to other uses"

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from itertools import islice
 from typing import IO, NamedTuple
 
 from keyrun.diagnose import sameness
@@ -14,29 +15,17 @@ from keyrun.diagnose.conclude import conclude
 from keyrun.diagnose.findings import Findings
 from keyrun.diagnose.scan import MAX_LINE, Scanner, line_text
 from keyrun.diagnose.sources import Sources
+from keyrun.diagnose.stable import stable
 from keyrun.forge.actions_values import Step
+from keyrun.insights.phrases import ALARMING, ALARMS
 from keyrun.model import contract
 from keyrun.model.ids import digest_of
 
-ALARMS = {
-    "disk": re.compile(r"No space left on device|\bENOSPC\b(?!.*watchers)|not enough space on the disk"),
-    "out_of_memory": re.compile(r"Out of memory: Kill|OOMKilled|oom[-_]kill|Cannot allocate memory"),
-    "killed": re.compile(r"Killed signal terminated|signal: (?:9, SIGKILL|killed)"),
-    "network": re.compile(
-        r"Could not resolve host|Temporary failure (?:in name resolution|resolving)|TLS handshake timeout|"
-        r"\b(?:ECONNRESET|ETIMEDOUT|EAI_AGAIN)\b|50[234] (?:Bad Gateway|Service Unavailable|Gateway Time-?out)|"
-        r"429 Too Many Requests|toomanyrequests"
-    ),
-}
-"""What tools print when the machine lets them down."""
-
-_ALARMING = [b"space ", b"ENOSPC", b"emory", b"OOM", b"oom", b"signal", b"resol", b"TLS", b"ECONN", b"ETIMED", b"EAI_"]
-_ALARMING += [b"502 ", b"503 ", b"504 ", b"429 ", b"toomany"]
-"""Looking for these first is much quicker."""
 _STAMP = re.compile(rb"(?:\xef\xbb\xbf)?(?:(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.\d+)?Z ?)?")
 _MARK = re.compile(rb"##\[(\w+)\]")
 _BOILERPLATE = (b"Process completed with exit code", b"The operation was canceled.")
 _MAX_KEPT, _MAX_TESTS, _MAX_DETAILS, _MAX_SECTIONS = 30, 100, 2000, 1000
+_MAX_UNEXPLAINED = 500
 _CHUNK = 1 << 18
 
 
@@ -48,6 +37,9 @@ class Reading(NamedTuple):
     """By kind, the last line that sounded it."""
     details: dict[str, dict[str, int]]
     """Digests of `sameness.details`."""
+    unexplained: tuple[str, ...] | None
+    """Digests of the lines that no test accounts for: after a runner's summary, or else from the first error on.
+    None if they are too many."""
 
 
 @dataclass
@@ -70,10 +62,12 @@ def read_log(log: IO[bytes], failed: Sequence[Step], repository: str, sources: S
         plain.writelines(_as_the_tools_wrote(log, first, last, repository))
         for chunk in _chunks(plain):
             scanner.feed(chunk)
-            if any(word in chunk for word in _ALARMING):
+            if any(map(chunk.lower().__contains__, ALARMING)):
                 alarms |= _alarms(chunk)
         found = conclude(scanner, partial(_chunks, plain), {}, sources, passed=False)
         said = sameness.details(found, _lines(plain))
+        start = scanner.seen.counted_at if found.only_tests_failed else found.excerpt.first - 1 if found.excerpt else 0
+        rest = list(islice(_lines(plain), start, start + _MAX_UNEXPLAINED + 1))
     failing = list(found.failing.values())
     is_cut = found.is_cut or len(failing) > _MAX_TESTS or sum(map(len, said.values())) > _MAX_DETAILS
     shown = found.excerpt and found.excerpt._replace(
@@ -83,17 +77,23 @@ def read_log(log: IO[bytes], failed: Sequence[Step], repository: str, sources: S
         tests=tuple(failing[:_MAX_TESTS]), excerpt=shown, is_cut=is_cut, signs=found.signs[:_MAX_DETAILS]
     )
     details = {} if is_cut else {test: {_short(line): n for line, n in lines.items()} for test, lines in said.items()}
-    return Reading(kept, tuple(errors), alarms, details)
+    unexplained = sorted({_short(re.sub(r"[\d\s]+", " ", stable(line_text(line)))) for line in rest})
+    return Reading(kept, tuple(errors), alarms, details, tuple(unexplained) if len(rest) <= _MAX_UNEXPLAINED else None)
 
 
-def is_nothing_new(now: Reading, before: Reading) -> bool:
+def has_new_lines(now: Reading, before: Reading) -> bool:
+    """A tool that keyrun does not know can tell of a further failure in any words."""
+    return now.unexplained is None or before.unexplained is None or not set(now.unexplained) <= set(before.unexplained)
+
+
+def has_new_errors(now: Reading, before: Reading) -> bool:
     has_grown = any(
         count > before.details.get(test, {}).get(line, 0)
         for test, lines in now.details.items()
         for line, count in lines.items()
     )
     endings = [[line for line in each.errors if line.encode().startswith(_BOILERPLATE)] for each in (now, before)]
-    return not has_grown and endings[0] == endings[1] and sameness.is_nothing_new(now.findings, before.findings)
+    return has_grown or endings[0] != endings[1] or not sameness.is_nothing_new(now.findings, before.findings)
 
 
 def _outline(log: IO[bytes]) -> tuple[list[_Section], list[str], int]:

@@ -13,7 +13,8 @@ from keyrun.model.results import Verdict
 MOST_PRESSING: tuple[Verdict, ...] = ("code", "machine", "never_ran", "pre_existing", "canceled", "flaky", "passed")
 
 _OF_CHANGES = ("pull_request", "pull_request_target", "merge_group", "push")
-_QUICK_S = 60
+_QUICK_S = 120
+"""A job that only sums others up takes no longer."""
 
 
 class Judged(NamedTuple):
@@ -30,6 +31,7 @@ class Judge:
         self._targets = {default_branch, *targets}
         self._definitions = definitions
         self._at_base: dict[tuple[str, str, str], tuple[Run, Judged] | None] = {}
+        self._newest_commit: dict[tuple[str, str], str] = {}
 
     def judge(self, run: Run, jobs: Sequence[Examined]) -> list[Judged]:
         """Those of its jobs that have a verdict, in the order in which they ended."""
@@ -39,41 +41,49 @@ class Judge:
             if not each.job.has_passed:
                 judged[position] = each._replace(judgement=self._in_context(run, each, judged, judged[:position]))
         if run.event == "push" and not run.fork and run.branch in self._targets:
+            self._newest_commit[run.branch, run.workflow] = run.commit_id
             for each in judged:
                 if (verdict := each.judgement.verdict) in ("passed", "flaky", "code"):
                     self._at_base[run.branch, run.workflow, each.job.name] = (run, each) if verdict == "code" else None
         return judged
 
     def _in_context(self, run: Run, one: Judged, all_jobs: list[Judged], earlier: list[Judged]) -> Judgement:
-        job, _, own = one
+        job, evidence, own = one
         others = [each for each in all_jobs if each.job.name == job.name and each.job.attempt != job.attempt]
         is_repeated = any(judge(each.job, each.evidence).cause == own.cause for each in others)
         if own.verdict == "machine" and own.cause in ("disk", "out_of_memory", "killed") and is_repeated:
             return own.doubted("it happened in another attempt too, so the job may need more than this runner has")
         if own.verdict != "code":
             return own
-        latest = {
-            each.job.name: each for each in earlier if each.job.ended_at <= job.started_at and each.job.name != job.name
-        }
-        unwell = [each for each in latest.values() if not each.job.has_passed]
-        if reported := self._reported(run, job, unwell):
-            worst = min(reported, key=lambda each: MOST_PRESSING.index(each.judgement.verdict))
-            reason = f'it only reports on other jobs, such as "{worst.job.name}": {worst.judgement.reason}'
-            return worst.judgement._replace(cause="reports_others", reason=reason, evidence=())
-        for attempt in sorted({each.job.attempt for each in others if each.job.attempt > job.attempt}):
+        if job.run_s <= _QUICK_S and not (evidence and evidence.shows_a_bug):
+            own = self._as_a_report(run, one, earlier)
+        if own.cause == "reports_others":
+            return own
+        for attempt in sorted({each.job.attempt for each in others if each.job.attempt > job.last_attempt}):
             if all(each.job.has_passed for each in others if each.job.attempt == attempt):
                 reason = f"it failed, and then passed on the same commit in attempt {attempt}"
-                return Judgement("flaky", "passed_again", reason, True, own.evidence)
+                return own.becoming("flaky", "passed_again", reason)
         if own.cause == "timeout" and is_repeated:
             own = own._replace(reason=f"{own.reason.partition(';')[0]}, in more than one attempt", is_certain=True)
-        untested = [each for each in unwell if each.judgement.verdict in ("machine", "never_ran")]
-        if untested and job.run_s < _QUICK_S and job.created_at >= untested[0].job.ended_at:
-            own = own.doubted(f'it began after "{untested[0].job.name}" went untested, and may only report that')
-        return self._against_base(run, one._replace(judgement=own))
+        own = self._against_base(run, one._replace(judgement=own))
+        is_queued = run.event == "merge_group" and own.verdict == "code"
+        return own.doubted("it ran in the merge queue, together with other changes") if is_queued else own
 
-    def _reported(self, run: Run, job: Job, unwell: list[Judged]) -> list[Judged]:
-        needed = self._definitions.reported_on(run.workflow, job.name) if unwell else None
-        return [each for each in unwell if needed and needed(each.job.name)]
+    def _as_a_report(self, run: Run, one: Judged, earlier: list[Judged]) -> Judgement:
+        job, _, own = one
+        before = {each.job.name: each for each in earlier if each.job.ended_at <= job.started_at}
+        unwell = [each for name, each in before.items() if not each.job.has_passed and name != job.name]
+        gate = self._definitions.gate(run.workflow, job.name) if unwell else None
+        if gate and (reported := [each for each in unwell if gate.needs(each.job.name)]):
+            worst = min(reported, key=lambda each: MOST_PRESSING.index(each.judgement.verdict))
+            reason = f'it only reports on other jobs, such as "{worst.job.name}": {worst.judgement.reason}'
+            taken = worst.judgement._replace(cause="reports_others", reason=reason, evidence=())
+            return taken.doubted("but it checks the code out, so it may test some too") if gate.has_code else taken
+        # GitHub makes a job only once those that it needs have ended.
+        waited_for = (e for e in unwell if e.judgement.verdict != "code" and e.job.ended_at <= job.created_at)
+        if other := next(waited_for, None):
+            return own.doubted(f'it began after "{other.job.name}" had not passed, and may only report that')
+        return own
 
     def _against_base(self, run: Run, one: Judged) -> Judgement:
         base, own = run.target or self._default_branch, one.judgement
@@ -89,7 +99,11 @@ class Judge:
         if not now.findings.first_error:
             return own.doubted(f"it also fails on {where}, but its log says nothing to compare")
         steps = [[step.name for step in failed_steps(each.job)] for each in (one, earlier)]
-        if steps[0] == steps[1] and own.cause == earlier.judgement.cause and job_logs.is_nothing_new(now, before):
-            evidence = (*own.evidence, f"job {earlier.job.id} of run {there.id} has the same errors")
-            return Judgement("pre_existing", "fails_at_base", f"it fails alike on {where}", True, evidence)
-        return own._replace(evidence=(*own.evidence, f"it also fails on {where}, but not alike"))
+        if steps[0] != steps[1] or own.cause != earlier.judgement.cause or job_logs.has_new_errors(now, before):
+            return own._replace(evidence=(*own.evidence, f"it also fails on {where}, but not alike"))
+        if job_logs.has_new_lines(now, before):
+            return own.doubted(f"{where} has the same errors, but this log has further lines, which may tell of more")
+        own = own._replace(evidence=(*own.evidence, f"job {earlier.job.id} of run {there.id} has the same errors"))
+        alike = own.becoming("pre_existing", "fails_at_base", f"it fails alike on {where}")
+        is_newest = self._newest_commit[base, run.workflow] == there.commit_id
+        return alike if is_newest else alike.doubted(f"a later push to {base} has no result for it")

@@ -13,7 +13,7 @@ from keyrun.insights.values import HOSTED, NEVER_PICKED_UP
 _HOSTED_NAME = re.compile(r"GitHub Actions \d+|Hosted Agent")
 _LARGER_SUFFIX = re.compile(r"_[0-9a-f]{12}|-100\d{7}")
 """GitHub names a larger runner's machines after it."""
-_MANY = 10
+_SEVERAL, _MANY = 3, 10
 
 
 class Place(NamedTuple):
@@ -35,7 +35,8 @@ class Places:
     ) -> None:
         self._listed = {runner.name: runner for runner in listed}
         self._kinds = {label.lower(): kind for label, kind in settings.labels.items()}
-        self._fleeting = {labels for labels, runners, jobs in by_labels if runners >= max(_MANY, 0.9 * jobs)}
+        self._one_job = {labels: runners for labels, runners, jobs in by_labels if runners >= max(_SEVERAL, 0.9 * jobs)}
+        self._fleeting = {labels for labels, runners in self._one_job.items() if runners >= _MANY}
         self._machines = [
             (machine.name, re.compile("|".join(map(_pattern, machine.runners or [machine.name])), re.IGNORECASE))
             for machine in settings.machines
@@ -82,7 +83,8 @@ class Places:
             return Place(machine, "own", system)
         if labels in self._fleeting or not runner:
             return Place(f"one-job runners ({', '.join(labels)})", "own", system, is_fleeting=True)
-        return Place(f"{runner} (own)" if runner in (HOSTED, NEVER_PICKED_UP) else runner, "own", system)
+        name = f"{runner} (own)" if runner in (HOSTED, NEVER_PICKED_UP) else runner
+        return Place(name, "own", system, is_fleeting=labels in self._one_job and runner not in self._listed)
 
 
 def _pattern(text: str) -> str:

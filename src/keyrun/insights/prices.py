@@ -32,6 +32,7 @@ PRICES = STANDARD | {name.format(cores): usd for name, sizes in _BY_CORES.items(
 PRICES |= {"linux_2_core_advanced": 0.006, "linux_4_core_gpu": 0.052, "windows_4_core_gpu": 0.102}
 PRICES |= {"macos_l": 0.077, "macos_xl": 0.102}
 
+_VENDORS = ("blacksmith-", "buildjet-", "depot-", "namespace-profile-", "nscloud-", "runs-on", "ubicloud", "warp-")
 _IMAGE = re.compile(r"(ubuntu|windows|macos)-(?:latest|slim|[\d.]+)(?:-(arm|intel|large|xlarge|xl|vs\d+))?")
 _CORES = re.compile(r"(?<![\d.])(\d{1,2})[-_ ]?(?:cores?|v?cpus?|c)(?![a-z])")
 
@@ -54,6 +55,10 @@ def guessed_kind(labels: Sequence[str]) -> str | None:
     kind = f"{system}_4_core_gpu" if "gpu" in text else cores and f"{system}_{cores[1]}_core" + "_arm" * ("arm" in text)
     kind = "linux_2_core_advanced" if kind == "linux_2_core" else kind
     return kind if kind in PRICES else None
+
+
+def is_rented(labels: Sequence[str]) -> bool:
+    return any(label.lower().startswith(_VENDORS) for label in labels)
 
 
 def system_of(labels: Sequence[str]) -> System:

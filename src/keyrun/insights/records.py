@@ -134,7 +134,9 @@ class Ledger:
     def keep_jobs(self, run: Run, jobs: Sequence[Job]) -> None:
         """`run` was read before its jobs were."""
         query = f"""INSERT INTO actions_jobs (source, lacks_evidence, {_JOB}) VALUES (?, ?, {marks(Job._fields)})
-                    ON CONFLICT DO NOTHING"""
+                    ON CONFLICT (source, run, id) DO UPDATE SET last_attempt = excluded.last_attempt,
+                    steps = excluded.steps WHERE excluded.conclusion IS NOT NULL AND excluded.steps != '[]'
+                    OR excluded.last_attempt > actions_jobs.last_attempt"""
         rows = [(self._source, int(job.has_verdict and not job.has_passed), *_stored(job)) for job in jobs]
         self._ask("DELETE FROM actions_jobs WHERE source = ? AND run = ? AND conclusion IS NULL", run.id)
         self.db.executemany(query, rows)

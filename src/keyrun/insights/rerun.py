@@ -3,8 +3,9 @@
 from keyrun.forge.actions import Actions
 from keyrun.forge.actions_values import Run
 from keyrun.forge.http import Refused
-from keyrun.insights.change import Change, RunState
+from keyrun.insights.change import Change
 from keyrun.insights.judging import Judged
+from keyrun.insights.standing import RunState
 from keyrun.insights.values import Rerun, RerunOfRun
 
 MAX_RERUNS = 2
@@ -12,8 +13,10 @@ MAX_RERUNS = 2
 
 
 def wanted_again(state: RunState) -> list[Judged]:
+    """A run of the merge queue is of no more use once it has failed."""
     untested = (each for each in state.latest if each.judgement.verdict in ("machine", "never_ran"))
-    return [each for each in untested if each.judgement.cause not in ("approval", "reports_others")]
+    wanted = [each for each in untested if each.judgement.cause not in ("approval", "not_started", "reports_others")]
+    return [] if state.run.event == "merge_group" else wanted
 
 
 def is_capped(run: Run) -> bool:
@@ -31,7 +34,7 @@ def _again(actions: Actions, change: Change, state: RunState, is_dry: bool, may_
     run, wanted = state.run, wanted_again(state)
     done = RerunOfRun(run.id, run.workflow, [each.job.name for each in wanted], "refused", "")
     is_of_a_branch = change.pull and run.event == "push" and run.branch != change.facts.about.default_branch
-    if not (may_deploy or run.event == "pull_request" or is_of_a_branch):
+    if not (may_deploy or run.event == "pull_request" or (is_of_a_branch and not actions.is_protected(run.branch))):
         return done._replace(message=f"it was started by {run.event} on {run.branch}, so only an admin may repeat it")
     if is_capped(run):
         return done._replace(outcome="capped", message=f"it has had {run.attempt} attempts, so a person should look")

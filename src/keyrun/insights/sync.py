@@ -120,10 +120,12 @@ def _keep_facts(fetcher: Fetcher, about: About, known: Facts) -> None:
     def allowed(call: Callable[[], T], code: str | None = None, loss: str = "", needs: str = "") -> T | None:
         try:
             return fetcher.patiently(call)
-        except Refused as refusal:
-            if refusal.status == 401:
+        except ForgeError as error:
+            is_forbidden = isinstance(error, Refused) and error.status != 401
+            if not is_forbidden and error.code != "forge_unavailable":
                 raise
-            gaps.extend([Gap(code, f"{loss}; that takes the permission {needs}")] if code else [])
+            why = f"that takes the permission {needs}" if is_forbidden else error.message
+            gaps.extend([Gap(code, f"{loss}; {why}")] if code else [])
             return None
 
     loss = "runners cannot be listed, so only those seen in jobs are shown"
@@ -135,7 +137,7 @@ def _keep_facts(fetcher: Fetcher, about: About, known: Facts) -> None:
             or ()
         )
     loss = "no workflow file can be read, so there is no advice on them"
-    files = allowed(lambda: workflow_files(actions, known, is_workflow), "workflows_not_read", loss, github.CONTENTS)
+    files = allowed(lambda: workflow_files(actions, known), "workflows_not_read", loss, github.CONTENTS)
     text = b"\n".join(base64.b64decode(file.base64) for file in files or ()).upper()
     variables: dict[str, str] | None = {}
     if b"VARS" in text:
@@ -156,9 +158,9 @@ def _keep_facts(fetcher: Fetcher, about: About, known: Facts) -> None:
         fetcher.ledger.note_pulls(pulls or ())
 
 
-def workflow_files(actions: Actions, known: Facts, is_wanted: Callable[[str], bool]) -> tuple[WorkflowFile, ...]:
+def workflow_files(actions: Actions, known: Facts) -> tuple[WorkflowFile, ...]:
     kept = {file[:2]: file for file in known.files or ()}
-    listed = [each for each in sorted(actions.folder(FOLDER).items()) if is_wanted(each[0])][:_MAX_WORKFLOWS]
+    listed = [each for each in sorted(actions.folder(FOLDER).items()) if is_workflow(each[0])][:_MAX_WORKFLOWS]
     return tuple(
         kept.get(each) or WorkflowFile(*each, base64.b64encode(actions.file(each[0])).decode()) for each in listed
     )

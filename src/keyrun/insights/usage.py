@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from keyrun.forge.actions_values import Run
 from keyrun.insights.places import Place
-from keyrun.insights.prices import STANDARD, System
+from keyrun.insights.prices import STANDARD, System, is_rented
 from keyrun.insights.settings import CostSettings
 from keyrun.insights.tallies import Tally, day_of, whole_minutes
 from keyrun.insights.window import Placed, Window
@@ -70,6 +70,7 @@ class Usage:
         self.by_system: defaultdict[System, Bill] = defaultdict(Bill)
         self.tiny_by_job: Counter[JobKey] = Counter()
         self.unpriced: Counter[tuple[str, ...]] = Counter()
+        self.rented: Counter[tuple[str, ...]] = Counter()
         self._passes = defaultdict[tuple[JobKey, str], Bill](Bill)
         for run, jobs in window.runs(with_steps=False):
             for each in jobs:
@@ -93,6 +94,8 @@ class Usage:
 
     def _add(self, run: Run, placed: Placed) -> None:
         job, judgement, place = placed
+        if place.side == "none" and job.has_passed:  # a check that another job posted
+            return
         key, seconds = (run.workflow, job.name), job.run_s
         at = self.places.get(place.name) or self.places.setdefault(place.name, AtPlace(place))
         at.tally.add(job, judgement, is_timed=True)
@@ -106,6 +109,8 @@ class Usage:
             at.starts.append(job.started_at)
             at.ends.append(job.ended_at)
             at.times[key].append(seconds)
+            if is_rented(job.labels):
+                self.rented[job.labels] += seconds
         elif place.side == "github":
             self._charge(run, placed)
 

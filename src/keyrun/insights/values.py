@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from keyrun.diagnose.findings import Problem
-from keyrun.insights.evidence import Cause
+from keyrun.insights.phrases import Cause
 from keyrun.local.failures import ShownExcerpt
 from keyrun.local.logs import UNTRUSTED
 from keyrun.model.results import Verdict
@@ -190,7 +190,7 @@ class Costs(Report):
 
 class JobVerdict(NamedTuple):
     id: int | None
-    """None where a run ended badly and no job did."""
+    """None where a run ended badly and no job did, or a workflow has no run."""
     name: str
     verdict: Verdict
     reason: str
@@ -198,7 +198,7 @@ class JobVerdict(NamedTuple):
     is_certain: bool
     evidence: tuple[str, ...]
     workflow: str
-    run: int
+    run: int | None
     attempt: int
     url: str
     runner: str | None = None

@@ -4,10 +4,12 @@ import shlex
 from collections import Counter
 
 from keyrun.diagnose.stable import count_tokens
-from keyrun.insights.change import Change, RunState
+from keyrun.insights.change import Change
 from keyrun.insights.evidence import Judgement, failed_steps
 from keyrun.insights.judging import MOST_PRESSING, Judged
+from keyrun.insights.phrases import Cause
 from keyrun.insights.rerun import MAX_RERUNS, is_capped, wanted_again
+from keyrun.insights.standing import RunState
 from keyrun.insights.values import ChangeVerdict, JobVerdict, RerunOffer
 from keyrun.insights.window import Lacks, unfinished
 from keyrun.local.failures import ShownExcerpt
@@ -30,15 +32,8 @@ _NO_FIX = "Do not change the code for this."
 def verdict_of(change: Change, repo: str) -> ChangeVerdict:
     url, lacks = change.facts.about.url, Lacks()
     jobs = [each for state in change.runs for each in _verdicts(state, url)]
-    jobs.sort(
-        key=lambda job: (
-            MOST_PRESSING.index(job.verdict),
-            job.cause == "reports_others",
-            not job.is_certain,
-            job.workflow,
-            job.name,
-        )
-    )
+    jobs += [_unstarted(change, path) for path in change.unstarted]
+    jobs.sort(key=_urgency)
     earlier = [_shown(each, state, url) for state in change.runs for each in state.earlier]
     lacks.add(each for state in change.runs for each in state.latest)
     going = [unfinished(repo, state.run, job) for state in change.runs for job in state.unfinished]
@@ -67,6 +62,21 @@ def verdict_of(change: Change, repo: str) -> ChangeVerdict:
         jobs=jobs,
         earlier=earlier,
     )
+
+
+def _urgency(job: JobVerdict) -> tuple[object, ...]:
+    return MOST_PRESSING.index(job.verdict), job.cause == "reports_others", not job.is_certain, job.workflow, job.name
+
+
+def _unstarted(change: Change, path: str) -> JobVerdict:
+    assert change.pull
+    own = Judgement("never_ran", "not_started", "the pull request has not started it")
+    if change.pull.has_conflict:
+        own = own._replace(reason=f"{own.reason}, because of a merge conflict")
+    else:
+        own = own.doubted("it may be about to, or be disabled, or the commit may skip CI")
+    page = f"{change.facts.about.url}/pull/{change.pull.number}"
+    return JobVerdict(None, path, own.verdict, own.reason, own.cause, own.is_certain, (), path, None, 0, page)
 
 
 def _verdicts(state: RunState, url: str) -> list[JobVerdict]:
@@ -141,20 +151,31 @@ def _instruction(change: Change, verdict: Verdict | None, jobs: list[JobVerdict]
     causes = {job.cause for job in jobs}
     if verdict is None:
         return "Wait, and ask again."
+    if change.pull and change.pull.has_conflict and verdict == "never_ran":
+        return f"Resolve the merge conflict with {change.pull.target}, and push."
     if not jobs:
-        return "If it was just pushed, ask again. Otherwise look for a merge conflict or a workflow's filter."
+        return "If it was just pushed, ask again. Otherwise look at the workflows' filters."
     if verdict == "code":
         others = any(job.verdict not in ("code", "passed") for job in jobs)
         doubt = "" if jobs[0].is_certain else " Read each reason first: the evidence is weak."
         return "Mend the jobs whose verdict is `code`." + " Change nothing for the others." * others + doubt
-    if verdict == "pre_existing":
-        return f"{_NO_FIX} Merge or rebase once the base branch is mended."
     if verdict == "passed":
         return "Nothing needs doing."
+    if jobs[0].cause == "not_started" and not jobs[0].is_certain:
+        return "Read the reason and the evidence. If they show no mistake in a workflow, ask again, or ask a person."
+    doubt = "" if jobs[0].is_certain else " The evidence is weak, so if it stays red, read the reason and the log."
+    return f"{_NO_FIX} {_next_step(change, verdict, causes, offer)}{doubt}"
+
+
+def _next_step(change: Change, verdict: Verdict, causes: set[Cause], offer: RerunOffer | None) -> str:
+    if verdict == "pre_existing":
+        return "Merge or rebase once the base branch is mended."
     if causes & {"billing", "approval"}:
-        return f"{_NO_FIX} Ask a person to {'see to the billing' if 'billing' in causes else 'approve the run'}."
+        return f"Ask a person to {'see to the billing' if 'billing' in causes else 'approve the run'}."
     if offer:
-        return f"{_NO_FIX} Run the jobs again with `{offer.command}`."
+        return f"Run the jobs again with `{offer.command}`."
     if any(map(wanted_again, change.runs)):
-        return f"{_NO_FIX} It has been run again {MAX_RERUNS} times, so ask a person to look at the runners."
-    return f"{_NO_FIX} Ask whoever canceled it, or run it again on GitHub."
+        return f"It has been run again {MAX_RERUNS} times, so ask a person to look at the runners."
+    if any(state.run.event == "merge_group" for state in change.runs):
+        return "Put it into the merge queue again."
+    return "Ask whoever stopped it, or run it again on GitHub."

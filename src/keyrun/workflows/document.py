@@ -24,6 +24,7 @@ _WORDS: dict[str, bool | float | None] = {
     **dict.fromkeys((".nan", ".NaN", ".NAN"), math.nan),
     **{sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in (".inf", ".Inf", ".INF")},
 }
+_INSERT = re.compile(r"\$\{\{\s*insert\s*\}\}")
 _REST_OF_LINE = re.compile(r"[:\s,\]}]*?(?:[&!|>]\S*[ \t]*)*#+(.*)")
 
 
@@ -46,6 +47,18 @@ class Node:
     def __getitem__(self, key: str) -> "Node":
         """A key that is missing reads as null, as it does to GitHub."""
         return self.mapping().get(key) or Node(None, self.at)
+
+    @property
+    def remark(self) -> str:
+        """Its comment, or else the first inside it."""
+        inner = (
+            self.content.values()
+            if isinstance(self.content, dict)
+            else self.content
+            if isinstance(self.content, list)
+            else ()
+        )
+        return self.comment or next(filter(None, (each.remark for each in inner)), "")
 
     def mapping(self) -> "dict[str, Node]":
         if not isinstance(self.content, dict | None):
@@ -88,7 +101,9 @@ class Node:
     def value(self, scope: Scope) -> Value:
         """With every expression in it evaluated. One that fails is unknown, and says why."""
         if isinstance(self.content, dict):
-            return {key: inner.value(scope) for key, inner in self.content.items()}
+            own = {key: inner.value(scope) for key, inner in self.content.items()}
+            inserted = own.pop(next((key for key in own if _INSERT.fullmatch(key)), ""), {})
+            return own | inserted if isinstance(inserted, dict) else unknown(f"what is inserted at {self.at}")
         if isinstance(self.content, list):
             return [each for inner in self.content for each in inner._spliced(scope)]
         try:
@@ -181,6 +196,8 @@ class _Reader:
                     merged = {name: each for item in reversed(node.items()) for name, each in item.mapping().items()}
                 else:
                     named[key.text()] = node
+            elif not isinstance(node.content, list | dict) and isinstance(event, yaml.ScalarEvent):
+                node = replace(node, comment=self._comment(before, node.span[0], node.span[1], node))
             inner.append(node)
             before = self._scalar_end
         assert event.start_mark and event.end_mark

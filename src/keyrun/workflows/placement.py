@@ -141,7 +141,7 @@ class _Placer:
             else tuple(sorted(causes_of(wanted) or {"a runs-on that is not valid"})),
             variables=tuple(sorted(_variables(node, job, call))),
             at=node.at,
-            comment=node.comment,
+            comment=node.remark,
         )
 
     def _called(self, uses: str, call: _Call) -> Workflow | str:

@@ -52,7 +52,8 @@ def _trigger(event: str, node: Node) -> Trigger:
         branches = () if event == "push" and given & {"tags", "tags-ignore"} else ("**",)
     for definition in node["inputs"].mapping().values():
         definition["type"].text()
-        definition["default"].references()
+        if event == "workflow_call":  # elsewhere it is plain text
+            definition["default"].references()
     types = node["types"].texts() or (_PULL_REQUEST_TYPES if event in ("pull_request", "pull_request_target") else ())
     return Trigger(types, branches, bool(given & {"paths", "paths-ignore"}), node)
 
