@@ -138,6 +138,7 @@ BEYOND_THE_TABLE = {
     "docker's disk": (failed(log="ERROR: write /var/lib/docker/x: no space left on device"), "machine disk ?"),
     "an action's 137": (failed(said=["The process '/usr/bin/npm' failed with exit code 137"]), "machine killed ?"),
     "make's child": (failed(log="make: *** [Makefile:3: all] Killed"), "machine killed ?"),
+    "an error's name in the code": (failed(log="src/app.c:9:1: error: 'ENOMEM' undeclared"), "code failed"),
     "no daemon": (failed(log="Cannot connect to the Docker daemon at unix:///x"), "code failed ?"),
     "tests under an action": (failed(log=pytest_log(), said=["No space left on device"]), "code failed ?"),
     "an action failed before the loss": (failed(said=["Final attempt failed", SHUTDOWN]), "machine shutdown ?"),

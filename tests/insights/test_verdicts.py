@@ -9,6 +9,18 @@ from tests.support.insights import HEAD, SLUG, codes, pytest_log
 
 LOST = "The hosted runner lost communication with the server."
 CTEST = "The following tests FAILED:\n  3 - parse (Failed)"
+OCCASIONS = """
+on: {pull_request: {types: [opened, synchronize, labeled, closed]}}
+jobs:
+  test: {runs-on: x, if: "github.event.action != 'labeled'"}
+  title: {runs-on: x}
+  changelog: {runs-on: x, if: "!contains(github.event.pull_request.labels.*.name, 'skip')"}
+  deploy: {runs-on: x, if: "github.ref == 'refs/heads/main'"}
+  tidy: {runs-on: x, if: "github.event.action == 'closed'"}
+"""
+SUPERSEDED = ("Canceling since a higher priority waiting request for ci exists",)
+UNFORMATTED = "".join(f"{name}.go\n" for name in "abcdefghijkl") + "Error: these files are not formatted"
+TOX = "\npy312: FAIL code 1 ({0}=setup[1.20]+cmd[{0}] seconds)"
 GATED = """
 on: pull_request
 jobs:
@@ -29,6 +41,10 @@ jobs:
 
 def lost(name="test", **fields):
     return Job(name, "failure", (LOST,), steps=(("Run tests", 60, None),), **fields)
+
+
+def skip(name):
+    return Job(name, "skipped", runner=None)
 
 
 @pytest.fixture
@@ -128,8 +144,10 @@ def test_a_pass_on_another_commit_or_of_a_namesake_is_no_flake(user, repo, pull,
         ([failed(log=CTEST)], CTEST, "pre_existing"),
         ([failed(log=CTEST)], CTEST + "\n  4 - new (SEGFAULT)", "code ?"),
         ([failed(log="fatal: Could not resolve host: x")], "fatal: Could not resolve host: x", "pre_existing ?"),
+        ([failed(log=UNFORMATTED)], "new.go\n" + UNFORMATTED, "code ?"),
+        ([failed(log=pytest_log() + TOX.format(3.21))], pytest_log() + TOX.format(12.5), "pre_existing"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_failure_is_pre_existing_only_if_the_base_fails_alike(user, repo, pull, push, at_base, here, expected):
     for position, job in enumerate(at_base):
@@ -219,11 +237,14 @@ def test_a_verdict_is_never_given_from_part_of_the_runs(user, hub, pull, push):
 
 
 def test_a_label_s_run_that_skips_the_tests_does_not_stand_in_for_them(user, repo, pull, push):
+    repo.files[".github/workflows/ci.yml"] = OCCASIONS
     first = push(Job("test", None), at=ago(5 * HOUR))
     push(Job("test", "skipped", runner=None), Job("title"), at=ago(4 * HOUR))
     assert user.verdict(pull)["status"] == "RUNNING"
     first.jobs, first.forced_conclusion = [], "cancelled"
     assert user.verdict(pull)["verdict"] == "canceled"
+    first.forced_conclusion = "action_required"
+    assert user.verdict(pull)["verdict"] == "never_ran"
     first.forced_conclusion = None
     first.attempt_with(Job("test"), failed("title"), at=ago(HOUR))
     listed = [(job["name"], job["verdict"]) for job in user.verdict(pull)["jobs"]]
@@ -233,7 +254,11 @@ def test_a_label_s_run_that_skips_the_tests_does_not_stand_in_for_them(user, rep
 def test_a_labeler_s_pass_is_no_pass_if_the_tests_workflow_never_started(user, hub, repo, pull, push):
     push(Job("label"), event="pull_request_target", workflow="label.yml")
     repo.files[".github/workflows/ci.yml"] = GATED.replace("pull_request", "{pull_request: {paths: [src]}}")
-    assert user.verdict(pull)["status"] == "PASSED"
+    found = user.verdict(pull)
+    assert (found["status"], found["is_certain"], found["is_tested"]) == ("PASSED", False, False)
+    skipped = push(skip("test"))
+    assert user.verdict(pull)["verdict"] == "never_ran"
+    del repo.runs[skipped.id]
     repo.files[".github/workflows/ci.yml"] = GATED
     found = user.verdict(pull)
     assert (found["verdict"], found["is_certain"], found["is_tested"], found["rerun"]) == (
@@ -254,7 +279,9 @@ def test_a_failure_in_the_merge_queue_counts_until_it_is_queued_again(user, repo
     repo.run(lost(), at=ago(3 * HOUR), **entry)
     found = user.verdict(pull)
     assert (found["verdict"], found["rerun"]) == ("machine", None) and "merge queue again" in found["instruction"]
-    repo.run(Job("test", None), **entry)
+    repo.run(Job("test", "cancelled", ("The job has exceeded the maximum execution time of 1m0s",)), **entry)
+    assert user.verdict(pull)["jobs"][0]["cause"] == "timeout"
+    repo.run(Job("test", "cancelled"), at=ago(HOUR), **entry)
     assert user.verdict(pull)["status"] == "PASSED"
 
 
@@ -275,3 +302,40 @@ def test_a_failure_that_a_rerun_did_not_repeat_stands_and_one_that_is_being_repe
     run.forced_conclusion = None
     run.attempt_with(Job("first", None), kept=[])
     assert user.verdict(pull)["verdict"] is None
+
+
+@pytest.mark.parametrize(
+    ("older", "newer", "expected"),
+    [
+        ([], [Job(), skip("deploy"), skip("tidy")], "passed"),
+        ([Job("test", "cancelled"), Job("deploy", "cancelled", runner=None)], [Job(), skip("deploy")], "passed"),
+        ([Job(), failed("changelog")], [skip("test"), skip("changelog"), Job("title")], "passed"),
+        ([failed("deploy")], [Job(), skip("deploy")], "code ?"),
+        ([Job("test", "cancelled")], [skip("test"), Job("title")], "canceled ?"),
+        ([Job()], [Job("test", "cancelled", SUPERSEDED)], "passed"),
+        ([failed()], [], "code"),
+        ([Job("title"), skip("test")], [Job("test", "cancelled", SUPERSEDED)], "canceled"),
+    ],
+    ids=range(8),
+)
+def test_two_runs_of_one_commit_are_weighed_by_why_a_job_was_left_out(user, repo, pull, push, older, newer, expected):
+    repo.files[".github/workflows/ci.yml"] = OCCASIONS
+    for hours, jobs in ((3, older), (2, newer)):
+        push(*jobs, at=ago(hours * HOUR), conclusion=None if jobs else "cancelled")
+    found = user.verdict(pull)
+    assert found["verdict"] + " ?" * (not found["is_certain"]) == expected
+
+
+def test_runs_that_only_share_its_commit_are_not_held_against_a_pull_request(user, repo, pull, push):
+    push(Job("test", "cancelled", SUPERSEDED), event="push")
+    repo.run(failed("Dependabot"), event="dynamic", commit=HEAD, workflow="dynamic/dependabot/updates")
+    push(Job())
+    assert verdicts(user.verdict(pull)) == {"test": "passed"}
+
+
+def test_a_failure_may_be_pre_existing_though_the_base_s_matrix_stopped_at_another_job(user, repo, pull, push):
+    stopped = ('The strategy configuration was canceled because "a" failed',)
+    repo.run(failed("test (a)", pytest_log()), Job("test (b)", "cancelled", stopped), at=ago(5 * HOUR))
+    push(failed("test (b)", pytest_log()), Job("test (a)", "cancelled", stopped))
+    found = user.verdict(pull)
+    assert (found["verdict"], found["is_certain"]) == ("pre_existing", False)

@@ -22,6 +22,7 @@ _VARYING = [
         ),
         (rf"(?<![\w:.]){_CLOCK}(?![\w:])", "<time>"),
         (r"(?<![\w.])(?:1[7-9]|2[01])\d{8}(?:\d{3}){0,3}(?:\.\d+)?\b", "<time>"),
+        (r"\([\d.]+=setup\[[\d.]+\]\+cmd\[[\d.,]*\] seconds\)", "(<duration>)"),  # tox
         # A whole number of seconds is more often part of the message than a measurement, unless its place says so.
         (rf"(?i)((?:\b(?:in|took|after|elapsed|time|duration|real|user|sys)[:=]?\s+|[(\[])){_SPAN}", r"\1<duration>"),
         (rf"(?<![\w.])(?:\d+h)?(?:\d+m)?\d+\.\d+ ?{_UNIT}|(?<= )\d+ ?ms$", "<duration>"),

@@ -10,7 +10,7 @@ from keyrun.forge.actions_values import About, Pull, Run
 from keyrun.forge.http import Refused
 from keyrun.insights.definitions import Definitions
 from keyrun.insights.fetching import Fetcher, Manners
-from keyrun.insights.judging import Judge
+from keyrun.insights.judging import Judge, stem
 from keyrun.insights.records import Facts, Ledger
 from keyrun.insights.standing import RunState, standing, state_of
 from keyrun.insights.sync import workflow_files
@@ -44,21 +44,22 @@ def fetch_change(db: Records, actions: Actions, asked: Asked, manners: Manners) 
     fetcher.evidence(about.name, [run.id for run in runs])
     facts, gaps, bases = (ledger.state()[0] or Facts(about))._replace(about=about), [], []
     judged = [(s.run.workflow, each) for s in _judged(ledger, facts, [], runs) for each in s.latest + s.earlier]
-    if failed := {(workflow, each.job.name) for workflow, each in judged if each.judgement.verdict == "code"}:
+    if failed := {(workflow, stem(each.job)) for workflow, each in judged if each.judgement.verdict == "code"}:
         bases = _base_runs(fetcher, about, [run for run in runs if run.workflow in dict(failed)])
         _read(fetcher, bases)
-        fetcher.evidence(about.name, [run.id for run in bases], lambda run, job: (run.workflow, job.name) in failed)
+        fetcher.evidence(about.name, [run.id for run in bases], lambda run, job: (run.workflow, stem(job)) in failed)
     may_have_a_gate = failed and sum(not each.job.has_passed for _, each in judged) > 1
-    # A merge conflict, or [skip ci], stops every workflow of that event, and no other.
-    is_silent = pull is not None and not any(run.event == "pull_request" for run in runs)
-    if may_have_a_gate or is_silent:
+    is_repeated = len({(run.workflow, run.event) for run in runs}) < len(runs)
+    is_silent = pull is not None and _is_silent(pull, runs)
+    if may_have_a_gate or is_repeated or is_silent:
         facts = _with_workflows(fetcher, facts)
         message = f"no workflow file can be read to judge by; that takes the permission {github.CONTENTS}"
         gaps = [Gap("workflows_not_read", message)] * (facts.files is None)
     if fetcher.faults:
         raise fetcher.faults[0]
     unstarted = _unstarted(facts, pull, runs) if pull and is_silent else []
-    states = standing(_judged(ledger, facts, bases, runs)) if pull else _judged(ledger, facts, bases, runs)
+    states = _judged(ledger, facts, bases, runs)
+    states = standing(states, Definitions(facts)) if pull else states
     return Change(facts, pull, pull.head if pull else runs[0].commit_id, states, unstarted, gaps)
 
 
@@ -78,7 +79,10 @@ def _runs(actions: Actions, about: About, asked: Asked) -> tuple[Pull | None, li
     own = [run for run in of_its_branch if run.event == "push" or run.pull_request in (None, pull.number)]
     # A commit can head several pull requests. Another's run counts, as it does on GitHub, if this one has none.
     lines = {(run.workflow, run.event) for run in own}
-    own += [run for run in listed if (run.workflow, run.event) not in lines and run.event != "push"]
+    others = (run for run in listed if (run.workflow, run.event) not in lines)
+    own += [
+        run for run in others if run.event.startswith("pull_request") or run.branch == f"refs/pull/{pull.number}/head"
+    ]
     own += _failed_in_the_queue(actions, pull, min(run.created_at for run in own)) if own and pull.is_open else []
     return pull, [run._replace(target=pull.target) for run in own]
 
@@ -88,7 +92,8 @@ def _failed_in_the_queue(actions: Actions, pull: Pull, pushed_at: float) -> list
     entry = re.compile(rf"gh-readonly-queue/.+/pr-{pull.number}-[0-9a-f]+")
     listed = actions.latest_runs(event="merge_group", created=f">={timestamp(pushed_at)}")
     own = sorted((run for run in listed if entry.fullmatch(run.branch)), key=lambda run: run.created_at)
-    return [run for run in own if run.commit_id == own[-1].commit_id and run.conclusion in ("failure", "timed_out")]
+    ended_badly = ("failure", "timed_out", "cancelled")  # a job that runs out of time cancels its run
+    return [run for run in own if run.commit_id == own[-1].commit_id and run.conclusion in ended_badly]
 
 
 def _read(fetcher: Fetcher, runs: list[Run], pull: Pull | None = None) -> None:
@@ -118,8 +123,18 @@ def _with_workflows(fetcher: Fetcher, facts: Facts) -> Facts:
     return found
 
 
+def _is_silent(pull: Pull, runs: list[Run]) -> bool:
+    """A merge conflict, or [skip ci], stops every workflow of the event pull_request, and no other."""
+    ran = {run.event for run in runs if run.conclusion != "skipped"}
+    if any(run.event == "pull_request" for run in runs):
+        return ran.isdisjoint({"pull_request", "push"})
+    return pull.is_open or "push" not in ran
+
+
 def _unstarted(facts: Facts, pull: Pull, runs: list[Run]) -> list[str]:
     """If they cannot be read, the folder stands for whichever there are."""
+    if skipped := sorted({run.workflow for run in runs if run.event == "pull_request"}):
+        return skipped
     if facts.files is not None:
         return Definitions(facts).always_started(pull.target, or_by_paths=pull.has_conflict)
     return [FOLDER] if runs and (pull.has_conflict or not any(run.event == "push" for run in runs)) else []

@@ -6,21 +6,24 @@ import glob
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from keyrun.insights.records import Facts, WorkflowFile
 from keyrun.insights.values import Gap
 from keyrun.model.errors import DefinitionError
 from keyrun.workflows.placement import Placement, place
-from keyrun.workflows.situations import Repository, Situation
+from keyrun.workflows.situations import Repository, Situation, pull_request
 from keyrun.workflows.workflow import Job, Workflow, Workflows, read_workflows
 
 Matcher = Callable[[str], bool]
+Skip = Literal["occasion", "labels", "other", "unknown"]
+"""With `occasion`, a push would run the job, and it was skipped for what started this run, such as an edit."""
 
 _AFTER_FAILURE = re.compile(r"(?i)\b(?:always|cancelled|failure)\(")
 _RESULTS = re.compile(r"(?i)\bneeds\s*\)|\bneeds\s*(?:\.[\w*-]+|\[[^\]]*\])\.result\b")
 _ON_SUCCESS = re.compile(r"(?i)\.result\s*(?:==\s*'(?:success|skipped)'|!=\s*'(?:failure|cancelled)')")
 """Such a condition waits for good results, and reports none."""
+_OCCASION = re.compile(r"(?i)\bevent\.(?:action|label\b|changes|review|requested_)")
 _CHECKOUT = "actions/checkout@"
 
 
@@ -67,6 +70,20 @@ class Definitions:
             and on.takes(target)
             and (or_by_paths or not on.has_path_filter)
         ]
+
+    def why_skipped(self, path: str, name: str) -> Skip:
+        workflow = self.workflows.by_path.get(path)
+        jobs = {job.id.lower(): job for job in workflow.jobs} if workflow else {}
+        named = [job for job in jobs.values() if _pattern(job) == glob.escape(name)]
+        if not workflow or len(named := named or [job for job in jobs.values() if shown_as(job)(name)]) != 1:
+            return "unknown"
+        (job,) = named
+        conditions = "\n".join(each.node["if"].text() for each in (job, *map(jobs.__getitem__, _needed(job, jobs))))
+        if _OCCASION.search(conditions):
+            placed = self.placements(workflow, pull_request(self.repository))
+            if not placed or any(each.jobs[0] == job.id and each.runs is not False for each in placed):
+                return "occasion"
+        return "labels" if "pull_request.labels" in conditions else "other"
 
     def gate(self, path: str, name: str) -> Gate | None:
         """If the job is one that sums others up for a required check: it runs after failures, and reads results."""

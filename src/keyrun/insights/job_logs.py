@@ -23,6 +23,7 @@ from keyrun.model.ids import digest_of
 
 _STAMP = re.compile(rb"(?:\xef\xbb\xbf)?(?:(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.\d+)?Z ?)?")
 _MARK = re.compile(rb"##\[(\w+)\]")
+_FIGURES = re.compile(r"(?:, estimated \d+ m?s|[\d\s=])+")
 _BOILERPLATE = (b"Process completed with exit code", b"The operation was canceled.")
 _MAX_KEPT, _MAX_TESTS, _MAX_DETAILS, _MAX_SECTIONS = 30, 100, 2000, 1000
 _MAX_UNEXPLAINED = 500
@@ -66,7 +67,7 @@ def read_log(log: IO[bytes], failed: Sequence[Step], repository: str, sources: S
                 alarms |= _alarms(chunk)
         found = conclude(scanner, partial(_chunks, plain), {}, sources, passed=False)
         said = sameness.details(found, _lines(plain))
-        start = scanner.seen.counted_at if found.only_tests_failed else found.excerpt.first - 1 if found.excerpt else 0
+        start = scanner.seen.counted_at if found.only_tests_failed else _start_of_errors(found)
         rest = list(islice(_lines(plain), start, start + _MAX_UNEXPLAINED + 1))
     failing = list(found.failing.values())
     is_cut = found.is_cut or len(failing) > _MAX_TESTS or sum(map(len, said.values())) > _MAX_DETAILS
@@ -77,8 +78,14 @@ def read_log(log: IO[bytes], failed: Sequence[Step], repository: str, sources: S
         tests=tuple(failing[:_MAX_TESTS]), excerpt=shown, is_cut=is_cut, signs=found.signs[:_MAX_DETAILS]
     )
     details = {} if is_cut else {test: {_short(line): n for line, n in lines.items()} for test, lines in said.items()}
-    unexplained = sorted({_short(re.sub(r"[\d\s]+", " ", stable(line_text(line)))) for line in rest})
+    unexplained = sorted({_short(_FIGURES.sub(" ", stable(line_text(line))).strip()) for line in rest})
     return Reading(kept, tuple(errors), alarms, details, tuple(unexplained) if len(rest) <= _MAX_UNEXPLAINED else None)
+
+
+def _start_of_errors(found: Findings) -> int:
+    """A headline that names no file may come after the list of what is wrong."""
+    above = 0 if found.first_error and found.first_error.path else _MAX_UNEXPLAINED // 2
+    return max(0, (found.excerpt.first if found.excerpt else 1) - 1 - above)
 
 
 def has_new_lines(now: Reading, before: Reading) -> bool:

@@ -23,6 +23,11 @@ class Judged(NamedTuple):
     judgement: Judgement
 
 
+def stem(job: Job) -> str:
+    """Its name without the values of a matrix."""
+    return job.name.partition(" (")[0]
+
+
 class Judge:
     """It is given a repository's runs, the oldest first, and remembers how each job last ended on each target."""
 
@@ -45,6 +50,10 @@ class Judge:
             for each in judged:
                 if (verdict := each.judgement.verdict) in ("passed", "flaky", "code"):
                     self._at_base[run.branch, run.workflow, each.job.name] = (run, each) if verdict == "code" else None
+                elif each.judgement.cause == "sibling_failed":
+                    legs = (o for o in judged if o.judgement.verdict == "code" and stem(o.job) == stem(each.job))
+                    if sibling := next(legs, None):
+                        self._at_base[run.branch, run.workflow, each.job.name] = run, sibling
         return judged
 
     def _in_context(self, run: Run, one: Judged, all_jobs: list[Judged], earlier: list[Judged]) -> Judgement:
@@ -105,5 +114,7 @@ class Judge:
             return own.doubted(f"{where} has the same errors, but this log has further lines, which may tell of more")
         own = own._replace(evidence=(*own.evidence, f"job {earlier.job.id} of run {there.id} has the same errors"))
         alike = own.becoming("pre_existing", "fails_at_base", f"it fails alike on {where}")
+        if earlier.job.name != one.job.name:
+            return alike.doubted(f'there it was "{earlier.job.name}", whose failure canceled this job')
         is_newest = self._newest_commit[base, run.workflow] == there.commit_id
         return alike if is_newest else alike.doubted(f"a later push to {base} has no result for it")

@@ -65,8 +65,10 @@ DOWNLOADS: Rules = (
 )
 
 ALARMS = {
-    "disk": re.compile(r"(?i)no space left on device|\bENOSPC\b(?!.*watchers)|not enough space on the disk"),
-    "out_of_memory": re.compile(r"(?i)out of memory: kill|oom[-_]?kill|cannot allocate memory|\bENOMEM\b"),
+    "disk": re.compile(
+        r"(?i)no space left on device|(?:\bENOSPC:|code ENOSPC\b)(?!.*watchers)|not enough space on the disk"
+    ),
+    "out_of_memory": re.compile(r"(?i)out of memory: kill|oom[-_]?kill|cannot allocate memory|spawn ENOMEM|\bENOMEM:"),
     "killed": re.compile(
         r"(?i)killed signal terminated|signal: (?:9, sigkill|killed)|with signal 9\b|exit code: 137\b|"
         r"\*\*\* \[.{1,300}\] (?:killed|error 137)"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from keyrun.forge.actions_values import Job, Run
+from keyrun.insights.definitions import Definitions, Skip
 from keyrun.insights.judging import Judged
 
 
@@ -36,42 +37,69 @@ def state_of(run: Run, judged: list[Judged], jobs: list[Job]) -> RunState:
     return RunState(run, [each for each in judged if is_latest(each.job)], earlier, unfinished, skipped)
 
 
-def standing(states: list[RunState]) -> list[RunState]:
+def standing(states: list[RunState], definitions: Definitions) -> list[RunState]:
     """A label or a review starts a workflow again on the same commit. That replaces only what it does again."""
     lines = defaultdict(list)
     for state in reversed(states):
-        if state.run.conclusion != "skipped":
+        is_empty = state.run.conclusion == "skipped" and not state.skipped
+        if not is_empty and not (_was_only_stopped(state) and _is_spare(state, states)):
             lines[state.run.workflow, state.run.event].append(state)
-    return [each for newest, *older in lines.values() for each in (newest, *_left_over(newest, older))]
+    return [each for newest, *older in lines.values() for each in (newest, *_left_over(newest, older, definitions))]
 
 
-def _left_over(newest: RunState, older: list[RunState]) -> Iterator[RunState]:
+def _was_only_stopped(state: RunState) -> bool:
+    verdicts = {each.judgement.verdict for each in state.latest}
+    return state.run.conclusion == "cancelled" and verdicts <= {"canceled", "passed"}
+
+
+def _is_spare(stopped: RunState, states: list[RunState]) -> bool:
+    """Whether another run has done all that it was to do. A merge queue stops runs for its own reasons."""
+    run, wanted = stopped.run, [each.job.name for each in stopped.latest if not each.job.has_passed]
+    is_superseded = any(each.judgement.cause == "superseded" for each in stopped.latest)
+    for other in states:
+        is_comparable = other.run.event == run.event or run.event == "push" or is_superseded
+        if other.run.workflow == run.workflow and other.run.conclusion in ("success", "failure") and is_comparable:
+            ended = [each.job.name for each in other.latest]
+            has_all = bool(wanted) and all(any(_is_among(name, [each]) for name in ended) for each in wanted)
+            is_twin = run.event == "push" and (is_superseded or not wanted)
+            if has_all or is_twin or other.run.conclusion == "failure" or not (wanted or other.skipped):
+                return True
+    return run.event == "merge_group"
+
+
+def _left_over(newest: RunState, older: list[RunState], definitions: Definitions) -> Iterator[RunState]:
     made = {job.name: job.created_at for job in (*(each.job for each in newest.latest), *newest.unfinished)}
+    skips = {name: definitions.why_skipped(newest.run.workflow, name) for name in newest.skipped} if older else {}
     ever = [each.job.name for state in older for each in state.latest]
+    owed = [name for name, why in skips.items() if why == "occasion" and not any(_is_among(e, [name]) for e in ever)]
     for state in older:
-        kept = [each for each in (_if_standing(one, newest, made) for one in state.latest) if each]
+        kept = list(filter(None, (_if_standing(one, newest.run, made, skips) for one in state.latest)))
         made = {each.job.name: each.job.created_at for each in kept} | made
-        never_made = {
-            name for name in newest.skipped - state.skipped if not any(_is_among(other, [name]) for other in ever)
-        }
-        is_cut_short = state.run.conclusion == "cancelled" and bool(never_made)
+        is_cut_short = bool(owed) and state.run.conclusion not in ("success", "skipped")
         if kept or is_cut_short or state.run.conclusion is None:
             is_replaced = not is_cut_short and state.run.conclusion is not None
             yield RunState(state.run, kept, [], state.unfinished, set(), is_replaced)
 
 
-def _if_standing(one: Judged, newest: RunState, made: dict[str, float]) -> Judged | None:
-    job = one.job
-    if job.name not in made:
-        return one if _is_among(job.name, newest.skipped) else None
-    if job.has_passed or one.judgement.verdict == "canceled":
-        return None
-    if job.created_at > made[job.name]:
-        return one
-    if newest.run.pull_count > 1:
+def _if_standing(one: Judged, newest: Run, made: dict[str, float], skips: dict[str, Skip]) -> Judged | None:
+    job, is_canceled = one.job, one.judgement.verdict == "canceled"
+    if job.name in made:
+        if job.has_passed or is_canceled:
+            return None
+        if job.created_at > made[job.name]:
+            return one
         why = "it has run since, but that may have been for another pull request of this commit"
-        return one._replace(judgement=one.judgement.doubted(why))
-    return None
+        return _doubted(one, why) if newest.pull_count > 1 else None
+    skip = next((why for name, why in skips.items() if _is_among(job.name, [name])), None)
+    if skip is None or job.has_passed or skip == "occasion":
+        return one if skip else None
+    if skip == "labels" or (is_canceled and (skip == "other" or not job.was_picked_up)):
+        return None
+    return _doubted(one, "a later run skipped it, which GitHub counts as a pass")
+
+
+def _doubted(one: Judged, why: str) -> Judged:
+    return one._replace(judgement=one.judgement.doubted(why))
 
 
 def _is_among(name: str, skipped: Iterable[str]) -> bool:

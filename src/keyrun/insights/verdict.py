@@ -26,6 +26,8 @@ _SAID: dict[Verdict, str] = {
     "passed": "passed",
 }
 _UNTESTED = ("machine", "never_ran", "canceled")
+_TESTING = ("pull_request", "push")
+_ASIDE = " None ran for the event pull_request or push, so the code may not have been tested."
 _NO_FIX = "Do not change the code for this."
 
 
@@ -42,7 +44,14 @@ def verdict_of(change: Change, repo: str) -> ChangeVerdict:
     worst = jobs[0].verdict if jobs else "never_ran"
     verdict = None if going and worst != "code" else worst
     offer = _offer(change, repo)
-    is_tested = bool(jobs) and not going and not any(job.verdict in _UNTESTED for job in jobs)
+    # The other events' jobs are mostly labelers and reviewers, which run the base's code.
+    is_aside = (
+        verdict == "passed"
+        and change.pull is not None
+        and not any(s.latest and s.run.event in _TESTING for s in change.runs)
+    )
+    is_tested = bool(jobs) and not (going or is_aside) and not any(job.verdict in _UNTESTED for job in jobs)
+    is_certain = verdict is not None and (not jobs or any(job.is_certain for job in jobs if job.verdict == verdict))
     pull, first = change.pull, change.runs[0].run.id if change.runs else None
     return ChangeVerdict(
         repo=repo,
@@ -51,9 +60,9 @@ def verdict_of(change: Change, repo: str) -> ChangeVerdict:
         url=f"{url}/pull/{pull.number}" if pull else f"{url}/actions/runs/{first}",
         status="RUNNING" if going else "PASSED" if worst == "passed" else "FAILED",
         verdict=verdict,
-        is_certain=verdict is not None and (not jobs or any(job.is_certain for job in jobs if job.verdict == verdict)),
+        is_certain=is_certain and not is_aside,
         is_tested=is_tested,
-        summary=_summary(verdict, jobs, earlier, len(going)),
+        summary=_summary(verdict, jobs, earlier, len(going)) + _ASIDE * is_aside,
         instruction=_instruction(change, verdict, jobs, offer),
         rerun=offer,
         counts={name: sum(job.verdict == name for job in jobs) for name in MOST_PRESSING} | {"unfinished": len(going)},
@@ -70,11 +79,11 @@ def _urgency(job: JobVerdict) -> tuple[object, ...]:
 
 def _unstarted(change: Change, path: str) -> JobVerdict:
     assert change.pull
-    own = Judgement("never_ran", "not_started", "the pull request has not started it")
+    own = Judgement("never_ran", "not_started", "the pull request has run none of its jobs")
     if change.pull.has_conflict:
         own = own._replace(reason=f"{own.reason}, because of a merge conflict")
     else:
-        own = own.doubted("it may be about to, or be disabled, or the commit may skip CI")
+        own = own.doubted("it may be about to, or be skipped, as for a draft, or be disabled")
     page = f"{change.facts.about.url}/pull/{change.pull.number}"
     return JobVerdict(None, path, own.verdict, own.reason, own.cause, own.is_certain, (), path, None, 0, page)
 
@@ -115,7 +124,8 @@ def _shown(judged: Judged, state: RunState, url: str) -> JobVerdict:
     found = evidence.log.findings
     text, first, last = found.excerpt or ("", 0, 0)
     excerpt = ShownExcerpt(text, count_tokens(text), f"{first}:{last}") if text else None
-    return shown._replace(first_error=found.first_error, failing_tests=tuple(found.failing), excerpt=excerpt)
+    first_error = None if verdict == "canceled" else found.first_error
+    return shown._replace(first_error=first_error, failing_tests=tuple(found.failing), excerpt=excerpt)
 
 
 def _offer(change: Change, repo: str) -> RerunOffer | None:
