@@ -31,7 +31,7 @@ from tests.support.repo import wait_until
 from tests.support.site import Site
 
 MIB = 1 << 20
-ROLES = {"viewer", "agent", "member", "admin", "owner", "worker", "health"}
+ROLES = {"viewer", "agent", "member", "admin", "owner", "worker", "monitor", "health"}
 ANYONE = ROLES | {"none", "unknown", "revoked", "expired"}
 READERS = {"viewer", "agent", "member", "admin", "owner"}
 RUNNERS = {"agent", "member", "admin", "owner"}
@@ -40,7 +40,7 @@ WORKERS = {"worker"}
 BY_ITS_OWN_PROOF = set()
 WHO_MAY = {
     "GET /healthz": ANYONE,
-    "GET /metrics": {"health", "admin", "owner"},
+    "GET /metrics": {"monitor", "admin", "owner"},
     "POST /mcp": READERS,
     "GET /api/v1/openapi.json": ANYONE,
     "GET /api/v1/token": ROLES,
@@ -443,7 +443,7 @@ def test_metrics_are_in_the_prometheus_format(single, tmp_path):
     project = single.project(tmp_path, DEFINITIONS, GOOD).watch()
     project.verdict()
     single.api("GET", "/runs/r-nothing", status=404)
-    text = single.http.get(f"{single.url}/metrics", headers=bearer(single.token("health"))).text
+    text = single.http.get(f"{single.url}/metrics", headers=bearer(single.token("monitor"))).text
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
     def value(name, **labels):

@@ -34,7 +34,7 @@ def test_the_daily_sample_of_hits_counts_and_revokes_a_wrong_one(site, tmp_path)
     found = project.reaches(None, "PASSED", "FAILED", check="audit")["answer"]
     assert (found["rerun"], found["wrong"], found["revoked"][0]["task"]) == (2, 1, "clock")
     assert "2 hits run again, 1 wrong" in project.keyrun("repo", "list").text
-    metrics = site.http.get(f"{site.url}/metrics", headers={"Authorization": f"Bearer {site.token('health')}"}).text
+    metrics = site.http.get(f"{site.url}/metrics", headers={"Authorization": f"Bearer {site.token('monitor')}"}).text
     assert f'keyrun_wrong_hits_total{{repo="{project.name}"}} 1.0' in metrics
     assert project.verdict(project.push("main")).ran == {"clock"}
     assert project.json("audit", "--remote", "--sample", "0")["checked"] == 2

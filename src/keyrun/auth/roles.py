@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple
 
 from keyrun.model.errors import UsageError
 
-Role = Literal["viewer", "member", "admin", "owner", "agent", "worker", "health"]
+Role = Literal["viewer", "member", "admin", "owner", "agent", "worker", "monitor", "health"]
 PersonRole = Literal["viewer", "member", "admin", "owner"]
 PERSON_ROLES: tuple[PersonRole, ...] = ("viewer", "member", "admin", "owner")
 WorkerTier = Literal["untrusted", "shared", "protected", "mixed"]
 """Only the server's own worker is mixed: it runs both shared and protected work."""
-Right = Literal["read", "run", "administer", "own", "work", "monitor"]
+Right = Literal["read", "run", "administer", "own", "work", "monitor", "report"]
 
 RIGHTS: dict[Role, frozenset[Right]] = {
     "viewer": frozenset({"read"}),
@@ -18,7 +18,8 @@ RIGHTS: dict[Role, frozenset[Right]] = {
     "admin": frozenset({"read", "run", "administer", "monitor"}),
     "owner": frozenset({"read", "run", "administer", "monitor", "own"}),
     "worker": frozenset({"work"}),
-    "health": frozenset({"monitor"}),
+    "monitor": frozenset({"monitor"}),
+    "health": frozenset({"report"}),
 }
 
 

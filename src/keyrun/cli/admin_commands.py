@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ROLES = ("viewer", "member", "admin", "owner", "agent", "worker", "health")
+_ROLES = ("viewer", "member", "admin", "owner", "agent", "worker", "monitor", "health")
 _POLICY = {
     "protected": "A pattern of protected branches. Default: the default branch.",
     "release": "A pattern of protected branches that run in the release lane.",
