@@ -23,6 +23,10 @@ ACTIONS_ROUTES = (
     ("GET", r"REPO/actions/runners", "_list_runners"),
     ("GET", r"/orgs/([^/]+)/actions/runners", "_organization_runners"),
     ("GET", r"REPO/actions/(variables|organization-variables)", "_list_variables"),
+    ("POST", r"REPO/actions/variables", "_new_variable"),
+    ("GET", r"REPO/actions/variables/(\w+)", "_get_variable"),
+    ("PATCH", r"REPO/actions/variables/(\w+)", "_update_variable"),
+    ("DELETE", r"REPO/actions/variables/(\w+)", "_delete_variable"),
     ("GET", r"REPO/actions/permissions/fork-pr-contributor-approval", "_fork_approval"),
     ("GET", r"REPO/branches/(.+)", "_branch"),
     ("GET", r"REPO/contents/(.+)", "_contents"),
@@ -155,6 +159,12 @@ class Actions:
     runners: list = field(default_factory=list)
     organization_runners: list = field(default_factory=list)
     variables: dict = field(default_factory=dict)
+    variables_updated: dict = field(default_factory=dict)
+    """When each was last set, unless that was long ago."""
+    variable_writes: list = field(default_factory=list)
+    """The name and value of each write through the API. None is a deletion."""
+    after_variable_write: object = None
+    """It is called before the write is answered, and may raise a Refusal."""
     organization_variables: dict = field(default_factory=dict)
     files: dict = field(default_factory=dict)
     fork_approval: str = "first_time_contributors"
@@ -179,6 +189,9 @@ class Actions:
         named = [{"name": label} for label in ("self-hosted", *labels)]
         runner = filled("Runner", id=next(_ids), name=name, status=status, busy=busy, labels=named)
         (self.runners if to is None else to).append(runner)
+
+    def set_variable(self, name, value):
+        self.variables[name], self.variables_updated[name] = value, ago(0)
 
     def job(self, number):
         if number not in self._jobs:
@@ -333,6 +346,39 @@ class ActionsApi:
             "variables",
             most=30,
         )
+
+    def _get_variable(self, request, repository, name):
+        repository.actions.require("variables")
+        variable = filled("ActionsVariable", name=name, value=found(repository.actions.variables.get(name)))
+        updated_at = stamp(repository.actions.variables_updated.get(name)) or variable["updated_at"]
+        return 200, check("ActionsVariable", variable | {"updated_at": updated_at}), {}
+
+    def _new_variable(self, request, repository):
+        repository.actions.require("variables: write")
+        body = check("ReposOwnerRepoActionsVariablesPostBody", request.body)
+        if body["name"] in repository.actions.variables:
+            raise Refusal(409, "Already exists - Variable already exists")
+        self._write_variable(repository.actions, body["name"], body["value"])
+        return 201, {}, {}
+
+    def _update_variable(self, request, repository, name):
+        repository.actions.require("variables: write")
+        body = check("ReposOwnerRepoActionsVariablesNamePatchBody", request.body)
+        found(repository.actions.variables.get(name))
+        self._write_variable(repository.actions, name, body["value"])
+        return 204, None, {}
+
+    def _delete_variable(self, request, repository, name):
+        repository.actions.require("variables: write")
+        found(repository.actions.variables.get(name))
+        self._write_variable(repository.actions, name, None)
+        return 204, None, {}
+
+    def _write_variable(self, actions, name, value):
+        actions.variables.pop(name) if value is None else actions.set_variable(name, value)
+        actions.variable_writes.append((name, value))
+        if actions.after_variable_write:
+            actions.after_variable_write()
 
     def _fork_approval(self, request, repository):
         repository.actions.require("administration")

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 from keyrun.forge import actions_values as values
-from keyrun.forge import fields
+from keyrun.forge import fields, variables
 from keyrun.forge.actions_values import About, Annotation, Job, Pull, Run, Runner
 from keyrun.forge.http import Allowance, Api, Refused
 from keyrun.model.ids import GitId
@@ -25,7 +25,7 @@ CONTENTS = "Contents (read)"
 PULLS = "Pull requests (read)"
 ADMINISTRATION = "Administration (read)"
 ORGANIZATION_RUNNERS = "the organization's Self-hosted runners (read)"
-VARIABLES = "Variables (read)"
+VARIABLES = variables.READ
 
 
 class NoSuchRepository(Refused):
@@ -49,6 +49,7 @@ class Actions:
         self.source = source_of(api_url, slug)
         self._api = api
         self._path = f"/repos/{slug}"
+        self.repository_variables = variables.Variables(api, self._path)
 
     @property
     def allowance(self) -> Allowance | None:
@@ -129,9 +130,7 @@ class Actions:
 
     def variables(self, *, is_of_organization: bool) -> dict[str, str]:
         """Its own win over its organization's."""
-        kinds = ["organization-variables"] * is_of_organization + ["variables"]
-        paths = (f"{self._path}/actions/{kind}?per_page=30" for kind in kinds)
-        return dict(each for p in paths for each in self._api.pages(p, _variable, needs=VARIABLES, within="variables"))
+        return (self.repository_variables.inherited() if is_of_organization else {}) | self.repository_variables.own()
 
     def fork_approval(self) -> str:
         path = f"{self._path}/actions/permissions/fork-pr-contributor-approval"
@@ -188,10 +187,6 @@ def _unarchived_name(body: object) -> str | None:
 def _read_runs(body: object) -> RunsPage:
     total = min(fields.required(body, "total_count", int), 2**31 - 1)
     return RunsPage(total, list(map(values.read_run, fields.required(body, "workflow_runs", list))))
-
-
-def _variable(body: object) -> tuple[str, str]:
-    return fields.text(body, "name").upper(), fields.text(body, "value")
 
 
 def _content(body: object) -> bytes:
