@@ -326,3 +326,52 @@ jobs:
         ("has the licence", ("self-hosted", "linux")),
         ("is near the database", ("big",)),
     ]
+
+
+@pytest.mark.parametrize(
+    ("on", "events"),
+    [
+        ("{push: {branches: [main]}, pull_request: {}, workflow_call: {}}", []),
+        ("{push: {branches: [main], tags: ['v*']}, schedule: [{cron: '0 1 * * *'}]}", ["push", "schedule"]),
+        ("[push, merge_group, release]", ["push", "merge_group", "release"]),
+        ("{pull_request: {types: [opened, labeled]}}", ["pull_request"]),
+        ("{pull_request: {branches: [stable]}}", ["pull_request"]),
+    ],
+)
+def test_the_other_situation_has_each_start_that_the_usual_ones_lack(on, events):
+    workflows = read_workflows({CI: f"on: {on}\njobs: {{a: {{runs-on: x}}}}".encode()})
+    other = situations.other(situations.Repository("acme/shop", "main", True, {}))
+    assert [each.event for each in place(workflows.by_path[CI], workflows, other)] == events
+
+
+def test_a_tag_s_job_and_each_choice_of_a_run_by_hand_are_placed():
+    source = """
+        on: push
+        jobs:
+          release: {if: "startsWith(github.ref, 'refs/tags/')", runs-on: x}
+          deploy: {if: "github.ref == 'refs/heads/main'", runs-on: x}
+    """
+    runs = [[each.runs for each in placed(source, s).values()] for s in (situations.main, situations.other)]
+    assert runs == [[False, True], [None, False]]
+    source = """
+        on: {workflow_dispatch: {inputs: {big: {type: boolean}, os: {type: choice, options: [a, b]}, free: {}}}}
+        jobs:
+          flag: {runs-on: "${{ inputs.big && 'large' || vars.OWN }}"}
+          choice: {runs-on: "${{ inputs.os }}"}
+          text: {runs-on: "${{ inputs.free || vars.OWN }}"}
+    """
+    jobs = placed(source, situations.other, {"OWN": "box"})
+    assert labels(jobs) == {"flag": ["large", "box"], "choice": ["a", "b"], "text": []}
+
+
+def test_a_runs_on_that_github_would_refuse_has_a_fault_and_one_that_is_only_unknown_has_none():
+    source = """
+        on: push
+        jobs:
+          empty: {runs-on: "${{ vars.UNSET }}"}
+          not-json: {runs-on: "${{ fromJSON(vars.OWN) }}"}
+          maybe: {runs-on: "${{ github.event.forced && 'x' || fromJSON(vars.OWN) }}"}
+          unknown: {runs-on: "${{ github.event.label }}"}
+    """
+    faults = {name: bool(each.fault) for name, each in placed(source, variables={"OWN": "box"}).items()}
+    assert faults == {"empty": True, "not-json": True, "maybe": True, "unknown": False}

@@ -10,7 +10,7 @@ import yaml
 from keyrun.model.errors import DefinitionError, Location
 from keyrun.workflows.expressions.evaluate import Scope
 from keyrun.workflows.expressions.templates import Template, condition, fill, gate, references, template
-from keyrun.workflows.expressions.values import ExpressionError, Value, spelled_number, text, unknown
+from keyrun.workflows.expressions.values import FAILING, ExpressionError, Value, spelled_number, text, unknown
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 50
@@ -123,7 +123,7 @@ class Node:
         return value if isinstance(self.content, str) and isinstance(value, list) else [value]
 
     def _failing(self, error: ExpressionError) -> Value:
-        return unknown(f"an expression that fails at {self.at} ({error})")
+        return unknown(f"{FAILING} at {self.at} ({error})")
 
 
 def read_document(data: bytes, path: str) -> Node:

@@ -9,6 +9,8 @@ from keyrun.workflows.document import Node, broken
 from keyrun.workflows.expressions.evaluate import Scope
 from keyrun.workflows.expressions.templates import sketch
 from keyrun.workflows.expressions.values import (
+    FAILING,
+    FAILING_IF_REACHED,
     Partial,
     Unknown,
     Value,
@@ -21,7 +23,6 @@ from keyrun.workflows.expressions.values import (
 from keyrun.workflows.matrix import Leg, legs
 from keyrun.workflows.runs_on import Runner, possible_runners
 from keyrun.workflows.situations import Situation
-from keyrun.workflows.triggers import Trigger
 from keyrun.workflows.workflow import Job, Workflow, Workflows
 
 # GitHub's limits.
@@ -30,6 +31,8 @@ MAX_NAME = 100
 
 MAX_PLACEMENTS = 10_000
 
+_NOT_VALID = "a runs-on that is not valid"
+_FAULTS = (_NOT_VALID, FAILING, FAILING_IF_REACHED)
 _EMPTY_INPUTS: dict[str, Value] = {"boolean": False, "number": 0.0}
 
 
@@ -52,6 +55,13 @@ class Placement:
     at: Location
     comment: str
 
+    @property
+    def fault(self) -> str | None:
+        """Why GitHub would refuse it, if it would."""
+        if self.runners == (Runner(()),):
+            return "a runs-on that is empty"
+        return next((cause for cause in self.runners_depend_on if cause.startswith(_FAULTS)), None)
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -68,10 +78,10 @@ class _Call:
 def place(workflow: Workflow, workflows: Workflows, situation: Situation) -> list[Placement]:
     """The jobs of a workflow and of those that it calls. Empty if the situation does not start it."""
     found: list[Placement] = []
-    for event in situation.events:
+    for event in situation.events or workflow.triggers:
         trigger = workflow.triggers.get(event)
-        if trigger and _starts(event, trigger, situation):
-            contexts = situation.contexts(event)
+        if trigger and situation.starts(event, trigger):
+            contexts = situation.contexts(event, trigger)
             assert isinstance(contexts["github"], dict)
             contexts["github"]["workflow"] = workflow.name
             runs = unknown("the paths that changed") if trigger.has_path_filter else True
@@ -82,11 +92,6 @@ def place(workflow: Workflow, workflows: Workflows, situation: Situation) -> lis
     if len(found) > MAX_PLACEMENTS:
         raise broken(Location(workflow.path), f"it expands to more than {MAX_PLACEMENTS:,} jobs")
     return found
-
-
-def _starts(event: str, trigger: Trigger, situation: Situation) -> bool:
-    is_of_type = event == "push" or bool({"opened", "synchronize"} & set(trigger.types))
-    return is_of_type and trigger.takes(situation.repository.default_branch)
 
 
 @dataclass(frozen=True)
@@ -136,9 +141,7 @@ class _Placer:
             runs=truth(call.runs),
             runs_depend_on=tuple(sorted(causes_of(call.runs))),
             runners=runners,
-            runners_depend_on=()
-            if len(runners) == 1
-            else tuple(sorted(causes_of(wanted) or {"a runs-on that is not valid"})),
+            runners_depend_on=() if len(runners) == 1 else tuple(sorted(causes_of(wanted) or {_NOT_VALID})),
             variables=tuple(sorted(_variables(node, job, call))),
             at=node.at,
             comment=node.remark,

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from keyrun.workflows.expressions.values import Partial, Value, unknown_text
+from keyrun.workflows.expressions.values import Partial, Value, either, unknown, unknown_text
+from keyrun.workflows.triggers import Trigger
 
 DEPENDABOT = "dependabot[bot]"
+
+_PULL_EVENTS = ("pull_request", "pull_request_target")
+_NEW_CODE = frozenset({"opened", "synchronize"})
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,43 @@ class Repository:
 class Situation:
     name: str
     repository: Repository
-    events: tuple[str, ...]
+    events: tuple[str, ...] | None
+    """None is any."""
     is_dependabot: bool = False
     is_draft: bool = False
 
-    def contexts(self, event: str) -> dict[str, Value]:
+    def starts(self, event: str, trigger: Trigger) -> bool:
+        branch = self.repository.default_branch
+        is_usual = (event == "push" or bool(_NEW_CODE & set(trigger.types))) and trigger.takes(branch)
+        if self.events is not None:
+            return event in self.events and is_usual
+        if event == "push":
+            return trigger.branches != (branch,) or any(trigger.node[key].content for key in ("tags", "tags-ignore"))
+        if event in _PULL_EVENTS:
+            return not is_usual or bool(set(trigger.types) - _NEW_CODE - {"reopened"})
+        return event != "workflow_call"
+
+    def contexts(self, event: str, trigger: Trigger) -> dict[str, Value]:
         variables = self.repository.variables
         return {
-            "github": Partial("github", self._github(event)),
+            "github": Partial("github", self._other_github(event) if self.events is None else self._github(event)),
             "vars": Partial("vars") if variables is None else dict(variables),
-            "inputs": {},
+            "inputs": _any_inputs(trigger) if event == "workflow_dispatch" else {},
         }
+
+    def _other_github(self, event: str) -> dict[str, Value]:
+        name, branch = self.repository.name, self.repository.default_branch
+        known: dict[str, Value] = {"event_name": event, "repository": name, "repository_owner": name.partition("/")[0]}
+        payload: dict[str, Value] = {"repository": self._repository("github.event.repository")}
+        if not event.startswith("pull_request"):
+            known |= {"head_ref": "", "base_ref": ""}
+            payload["pull_request"] = None
+        if event == "schedule":
+            known |= {"ref": f"refs/heads/{branch}", "ref_name": branch, "ref_type": "branch"}
+        elif event == "push":
+            known["ref"] = unknown_text("github.ref", prefix="refs/", lacks=(f"refs/heads/{branch}",))
+            known["ref_name"] = unknown_text("github.ref_name", lacks=(branch,))
+        return known | {"event": Partial("github.event", payload)}
 
     def _github(self, event: str) -> dict[str, Value]:
         name, branch = self.repository.name, self.repository.default_branch
@@ -84,6 +114,16 @@ class Situation:
         return unknown_text(at, prefix="dependabot/") if self.is_dependabot else unknown_text(at, lacks=("dependabot",))
 
 
+def _any_inputs(trigger: Trigger) -> dict[str, Value]:
+    """Whatever a person can give when starting a workflow."""
+    inputs: dict[str, Value] = {}
+    for name, definition in trigger.node["inputs"].mapping().items():
+        kind, cause = definition["type"].text(), f"inputs.{name}"
+        choices = (True, False) if kind == "boolean" else definition["options"].texts() if kind == "choice" else ()
+        inputs[name] = either(choices, frozenset({cause})) if choices else unknown(cause)
+    return inputs
+
+
 def main(repository: Repository) -> Situation:
     """A person's push to the default branch."""
     return Situation("main", repository, ("push",))
@@ -91,8 +131,13 @@ def main(repository: Repository) -> Situation:
 
 def pull_request(repository: Repository, *, is_draft: bool = False) -> Situation:
     """A person opens or updates a pull request for the default branch, from a branch of the same repository."""
-    return Situation("pull_request", repository, ("pull_request", "pull_request_target"), is_draft=is_draft)
+    return Situation("pull_request", repository, _PULL_EVENTS, is_draft=is_draft)
 
 
 def dependabot(repository: Repository) -> Situation:
-    return Situation("dependabot", repository, ("pull_request", "pull_request_target"), is_dependabot=True)
+    return Situation("dependabot", repository, _PULL_EVENTS, is_dependabot=True)
+
+
+def other(repository: Repository) -> Situation:
+    """All the rest, of which little is known: schedules, runs started by hand, tags, other branches and so on."""
+    return Situation("other", repository, None)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from keyrun.workflows.expressions.functions import FUNCTIONS, bounded
 from keyrun.workflows.expressions.syntax import Tree
 from keyrun.workflows.expressions.values import (
+    FAILING_IF_REACHED,
     MAX_OPTIONS,
     ExpressionError,
     Partial,
@@ -142,7 +143,7 @@ def _evaluate_if_reached(tree: Tree, scope: Scope, *, surely: bool) -> Value:
     except ExpressionError as error:
         if surely:
             raise
-        return unknown(f"a part that fails if it is reached ({error})")
+        return unknown(f"{FAILING_IF_REACHED} ({error})")
 
 
 def _index(holder: Value, key: Value) -> Value:
