@@ -27,23 +27,27 @@ from tests.support.github import github
 from tests.support.github_actions import failed
 from tests.support.github_site import BAD, DEFINITIONS, GOOD, OnGitHub, install_app
 from tests.support.hand_worker import HandWorker
+from tests.support.health import heartbeat, job_report
 from tests.support.repo import wait_until
 from tests.support.site import Site
 
 MIB = 1 << 20
 ROLES = {"viewer", "agent", "member", "admin", "owner", "worker", "monitor", "health"}
-ANYONE = ROLES | {"none", "unknown", "revoked", "expired"}
+ANYONE = ROLES - {"health"} | {"none", "unknown", "revoked", "expired"}
 READERS = {"viewer", "agent", "member", "admin", "owner"}
 RUNNERS = {"agent", "member", "admin", "owner"}
 ADMINS = {"admin", "owner"}
 WORKERS = {"worker"}
 BY_ITS_OWN_PROOF = set()
 WHO_MAY = {
+    "GET /api/v1/health/key": {"health"},
+    "POST /api/v1/health/heartbeat": {"health"},
+    "POST /api/v1/health/job": {"health"},
     "GET /healthz": ANYONE,
     "GET /metrics": {"monitor", "admin", "owner"},
     "POST /mcp": READERS,
     "GET /api/v1/openapi.json": ANYONE,
-    "GET /api/v1/token": ROLES,
+    "GET /api/v1/token": ROLES - {"health"},
     "GET /api/v1/runs": READERS,
     "GET /api/v1/runs/{run}": READERS,
     "GET /api/v1/status": READERS,
@@ -200,7 +204,7 @@ def test_who_may_call(single, tokens, schema, route):
         response = single.http.request(method, single.url + path, headers=bearer(token), params=query, json=body)
         if who in WHO_MAY[route]:
             expected = {200, 400, 404, 409}
-        elif WHO_MAY[route] is BY_ITS_OWN_PROOF:
+        elif WHO_MAY[route] is BY_ITS_OWN_PROOF and who != "health":
             expected = {404 if "/github/app/" in path else 401}
         else:
             expected = {403 if who in ROLES else 401}
@@ -303,6 +307,10 @@ def tour(site, hub, folder, neighbour):
     hub.repositories[hosted.slug].actions.run(
         lost, failed("lint", "error: no"), commit=commit, branch="agent/lax", pull=number
     )
+    key = site.token("health", repositories=[name])
+    site.api("GET", "/health/key", key)
+    site.api("POST", "/health/heartbeat", key, body=heartbeat())
+    site.api("POST", "/health/job", key, body=job_report(repo=hosted.slug))
     for path in ("overview", "costs", "verdict"):
         project.api("GET", f"/actions/{path}", refresh=True, pull_request=number)
     assert site.api("POST", "/actions/rerun", body={"repo": name, "pull_request": number})["runs"]

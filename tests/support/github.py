@@ -429,7 +429,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_PATCH = respond
+    do_GET = do_POST = do_PATCH = do_DELETE = respond
 
     def read_body(self):
         if self.headers.get("transfer-encoding") != "chunked":

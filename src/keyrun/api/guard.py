@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keyrun.api.errors import error_response
-from keyrun.auth.roles import Caller
+from keyrun.auth.roles import Caller, Forbidden
 from keyrun.auth.tokens import authenticate
 from keyrun.ci.hub import Hub
 from keyrun.model.errors import KeyrunError, UsageError
@@ -28,6 +28,7 @@ _NO_PAGE = re.compile(r"/(api|mcp|metrics|healthz)(/.*)?", re.DOTALL)
 _NEEDS_NO_TOKEN = re.compile(r"/healthz|/api/v1/(openapi\.json|hooks/.*|github/app/(new|callback)|runs/[^/]+/report)")
 _COUNTED_APART = {"health": "/healthz", "hooks": "/api/v1/hooks/.*", "reports": "/api/v1/runs/[^/]+/report"}
 """A balancer, a forge or another CI system may share its address with a client whose token has expired."""
+_MACHINES = ("worker", "health")
 
 _log = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ class Guard:
         purpose = next((name for name, paths in _COUNTED_APART.items() if re.fullmatch(paths, scope["path"])), "")
         rate, who = self._per_address, f"{(scope.get('client') or [''])[0]} {purpose}"
         if caller:
-            rate, who = self._per_worker if caller.role == "worker" else self._per_token, caller.id
+            rate, who = self._per_worker if caller.role in _MACHINES else self._per_token, caller.id
         if not self._limiter.hit(rate, who):
             wait_s = max(1, math.ceil(self._limiter.get_window_stats(rate, who).reset_time - time.time()))
             scope["refusal_headers"] = {"Retry-After": str(wait_s)}
@@ -117,6 +118,8 @@ class Guard:
                 raise UsageError("unauthorized", "the token is unknown, revoked or expired", hint)
             hint = "Set KEYRUN_TOKEN, or send `Authorization: Bearer TOKEN`."
             raise UsageError("unauthorized", "this needs a token", hint)
+        if caller and caller.role == "health" and not scope["path"].startswith("/api/v1/health/"):
+            raise Forbidden("a health key may only report a machine's health")
         if (length := headers.get("content-length", "")).isdecimal() and int(length) > limit:
             raise _too_large(limit)
         if caller and scope["path"].startswith("/mcp"):
@@ -134,7 +137,7 @@ class Guard:
         self._requests.labels(route, status).inc()
         self._durations.labels(route).observe(seconds)
         caller: Caller | None = scope.get("caller")
-        is_routine = status < 400 and (scope["method"] == "GET" or (caller is not None and caller.role == "worker"))
+        is_routine = status < 400 and (scope["method"] == "GET" or (caller is not None and caller.role in _MACHINES))
         if not is_routine and status != 429:
             about = {
                 "method": scope["method"],

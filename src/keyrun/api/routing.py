@@ -130,7 +130,7 @@ class Routes:
         gives: str | None = None,
         status: int = 200,
     ) -> Callable[[F], F]:
-        """With no right, any token will do. A public route checks for itself who is calling.
+        """With no right, any token but a health key will do. A public route checks for itself who is calling.
 
         `takes` and `gives` are the media types of bodies that the function reads or makes itself."""
         method, path = route.split()
@@ -142,7 +142,7 @@ class Routes:
         def add(function: F) -> F:
             returned = get_type_hints(function)["return"]
             success = {"model": shape(returned)} if fields_of(returned) else {"content": {gives: {}}} if gives else {}
-            roles = [role for role, rights in RIGHTS.items() if right is None or right in rights]
+            roles = [role for role, rights in RIGHTS.items() if (right in rights if right else role != "health")]
             extra: dict[str, Any] = {} if is_public else {"x-roles": roles}
             if takes:
                 extra["requestBody"] = {"content": {takes: {}}}

@@ -31,6 +31,7 @@ TABLES = (
     *("wakes", "tokens", "secrets", "audit_log", "repositories", "external_checks", "branches", "pushes", "changes"),
     *("reports", "jobs", "job_manifests", "wants", "leases", "workers", "blobs", "budgets", "spending"),
     *("graphs", "sign_ins", "actions_sources", "actions_pages", "actions_runs", "actions_jobs", "actions_settings"),
+    *("machine_heartbeats", "machine_reports"),
 )
 """All but what lasts only as long as a process."""
 

@@ -32,7 +32,13 @@ def main() -> NoReturn:
 def _dispatch(args: Sequence[str]) -> int:
     import click
 
-    from keyrun.cli import admin_commands, diagnose_commands, runner_commands, server_commands  # noqa: F401
+    from keyrun.cli import (  # noqa: F401
+        admin_commands,
+        diagnose_commands,
+        machine_commands,
+        runner_commands,
+        server_commands,
+    )
     from keyrun.cli.commands import keyrun
     from keyrun.cli.output import print_error
 

@@ -12,14 +12,15 @@ from keyrun.insights.values import (
     FailureCounts,
     Gap,
     JobVerdict,
+    MachineState,
     Overview,
     PlaceCost,
     Report,
     Rerun,
     Spread,
 )
-from keyrun.model.units import format_span
-from keyrun.model.wording import counted, money
+from keyrun.model.units import format_size, format_span
+from keyrun.model.wording import counted, memory_of, money
 
 FAILURES = 10
 _RUNNERS = 30
@@ -55,6 +56,7 @@ def overview(value: Overview) -> str:
         [*table([("runner", "status", "jobs", "busy", "labels"), *runners]), *more]
         if runners
         else ["No own runner is known."],
+        _machines(value.machines),
         ["Latest failures" + ("; ? is weak evidence" if value.failures.uncertain else ""), *_indented(failed)]
         if failed
         else [],
@@ -155,6 +157,24 @@ def settings(value: ShownSettings) -> str:
         table([("machine", "runners", "idle", "loaded", "wear an hour"), *machines]),
         _wrapped(f"Dollars a minute, as read on {value.prices_read_on}: {prices}"),
     )
+
+
+def _machines(machines: Sequence[MachineState]) -> Iterator[str]:
+    heads = "machine", "status", "memory", "swap", "load", "disk free", "jobs", "peak", "kills"
+    rows: list[tuple[str, ...]] = [heads]
+    for each in machines[:_RUNNERS]:
+        now: tuple[str, ...] = ("",) * 4
+        if use := each.use:
+            memory = memory_of(use.memory_total - use.memory_available, use.memory_total)
+            now = memory, format_size(use.swap_used), f"{use.load:.1f} on {use.cores}", format_size(use.disk_free)
+        state = {"unknown": "no heartbeat", "silent": f"silent since {each.seen_at}"}.get(each.status, each.status)
+        jobs = f"{each.reported_jobs:,}", memory_of(each.peak_memory, None), f"{each.killed_jobs:,}"
+        rows.append((each.name, state, *now, *jobs))
+        for runner in each.runners:
+            kills = "" if runner.oom_kills is None else f"{runner.oom_kills:,}"
+            rows.append((f"  {runner.name}", "", memory_of(runner.memory_used, runner.memory_cap), *[""] * 5, kills))
+    yield from table(rows) if machines else ()
+    yield from [f"and {len(machines) - _RUNNERS:,} more"] * (len(machines) > _RUNNERS)
 
 
 def _job(job: JobVerdict) -> list[str]:

@@ -199,6 +199,41 @@ MIGRATIONS = (
 
     CREATE TABLE actions_settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)
     """,
+    """
+    -- What runner machines have told a server, each with the ID of the health key that it used.
+    CREATE TABLE machine_heartbeats (
+        token TEXT NOT NULL,
+        host TEXT NOT NULL,
+        installation TEXT NOT NULL,
+        heartbeat TEXT NOT NULL,
+        seen_at REAL NOT NULL,
+        swap_rate REAL,
+        repositories TEXT NOT NULL,
+        PRIMARY KEY (token, host, installation)
+    );
+
+    CREATE TABLE machine_reports (
+        token TEXT NOT NULL,
+        id TEXT NOT NULL,
+        source TEXT NOT NULL,
+        host TEXT NOT NULL,
+        runner TEXT NOT NULL,
+        run BIGINT NOT NULL,
+        attempt INTEGER NOT NULL,
+        job TEXT NOT NULL,
+        started_at REAL NOT NULL,
+        ended_at REAL NOT NULL,
+        peak_memory BIGINT,
+        memory_cap BIGINT,
+        oom_kills BIGINT,
+        swapped BIGINT NOT NULL,
+        peak_load REAL NOT NULL,
+        PRIMARY KEY (token, id)
+    );
+    CREATE INDEX machine_reports_by_age ON machine_reports (source, ended_at);
+    CREATE INDEX machine_reports_by_key ON machine_reports (token, ended_at);
+    CREATE INDEX machine_reports_with_kills ON machine_reports (source, run) WHERE oom_kills > 0
+    """,
 )
 
 FORMAT_VERSION = len(MIGRATIONS)

@@ -7,6 +7,8 @@ from keyrun.insights import phrases
 from keyrun.insights.job_logs import Reading
 from keyrun.insights.phrases import Cause
 from keyrun.model.results import Verdict
+from keyrun.model.units import format_size
+from keyrun.model.wording import counted
 
 LogState = Literal["read", "unneeded", "expired", "missing", "too_large", "forbidden", "unavailable"]
 
@@ -14,11 +16,24 @@ _QUEUE_ENDS_S = range(24 * 3600 - 60, 25 * 3600)
 """GitHub gives a queued job up after a day. It lets one wait much longer for an approval."""
 
 
+class Kills(NamedTuple):
+    """For memory, during the job, as the kernel counted them."""
+
+    processes: int
+    memory_cap: int | None
+
+    def __str__(self) -> str:
+        under = f", under a cap of {format_size(self.memory_cap)}" if self.memory_cap else ""
+        return f"the kernel killed {counted(self.processes, 'process', 'processes')} for memory{under}"
+
+
 class Evidence(NamedTuple):
     annotations: tuple[Annotation, ...] | None = None
     """None if they could not be read."""
     log: Reading | None = None
     log_state: LogState | None = None
+    kills: Kills | None = None
+    """From the runner's hooks. It is added on reading, as a report may come after the rest."""
 
     @property
     def shows_a_bug(self) -> bool:
@@ -107,6 +122,8 @@ class _Case:
         return self._first("canceled", phrases.CANCELLATIONS) if self.is_canceled else None
 
     def machine(self) -> Judgement | None:
+        if reported := self._reported_kills():
+            return reported
         found = self._disk() or self._loss() or self._memory()
         # A full disk fails tests too, and only the runner warns of one.
         if found and self.failed and self.tests_failed and not self._said(phrases.LOW_DISK):
@@ -162,6 +179,22 @@ class _Case:
     def _code(self) -> Judgement:
         reason = f'the step "{self.failed[0].name}" failed' if self.failed else "it failed"
         return Judgement("code", "failed", reason, True, tuple(self.texts[-3:]))
+
+    def _reported_kills(self) -> Judgement | None:
+        """A job can outlive a kill, and then fail by itself. So it takes a sign in the job to be sure."""
+        if not (kills := self.evidence.kills):
+            return None
+        loss, line = self._first("machine", phrases.LOSSES), self._alarm("killed") or self._alarm("out_of_memory")
+        signs = [self.exits["137"]] if "137" in self.exits and not self.is_canceled else []
+        signs += [*(loss.evidence if loss else ()), *([f"log: {line}"] if line else [])]
+        found = Judgement("machine", "out_of_memory", str(kills), True, (f"hooks: {kills}", *signs))
+        if signs:
+            return found.doubted("but tests failed too, maybe by themselves") if self.tests_failed else found
+        if self.is_canceled:
+            return None
+        if self.evidence.shows_a_bug:
+            return self._code().doubted(f"but meanwhile {kills}", *found.evidence)
+        return found.doubted("the job itself shows no sign of it")
 
     def _loss(self) -> Judgement | None:
         if not (found := self._first("machine", phrases.LOSSES)):

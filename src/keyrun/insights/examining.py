@@ -41,7 +41,7 @@ class Examiner:
 
     def examine(self, job: Job, commit: GitId, known: Evidence | None) -> tuple[Evidence, bool]:
         """With whether asking again would be of no use."""
-        annotations, log, state = known or Evidence()
+        annotations, log, state, _ = known or Evidence()
         is_settled = time.time() - job.ended_at > _SETTLED_AFTER_S
         annotations = annotations or self._annotations(job)
         if log is None and state not in ("expired", "too_large"):

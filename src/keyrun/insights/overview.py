@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from keyrun.db.protocol import Records
 from keyrun.forge.actions_values import Run
 from keyrun.insights import settings as cost_settings
+from keyrun.insights.machine_health import machine_health
 from keyrun.insights.queue_advice import QueueAdviser
 from keyrun.insights.records import DAY_S, Watched
+from keyrun.insights.runner_names import lasting_name
 from keyrun.insights.tallies import FAILING, Tally, covered_s, day_name, day_of, spread
 from keyrun.insights.values import Advice, Day, ListedJob, Overview, RunnerState, Shown
 from keyrun.insights.window import Placed, Window
@@ -54,6 +56,7 @@ def overview(
         advice += [each for adviser in advisers for each in adviser.advice()]
     jobs.sort(key=lambda job: job.completed_at)
     jobs.reverse()
+    machines, on_health = machine_health(windows, now)
     tallies = ((day, by_day[day]) for day in range(day_of(since), day_of(now) + 1))
     return Overview(
         repos=[window.synced for window in windows],
@@ -61,12 +64,13 @@ def overview(
         since=timestamp(since),
         missing=[gap for window in windows for gap in window.gaps()],
         runners=_runners(windows, seen, now - since),
+        machines=machines,
         job_count=whole.jobs,
         wait_s=spread(whole.waits),
         run_s=spread(whole.runs),
         failures=whole.failures,
         by_day=[Day(day_name(day), tally.jobs, spread(tally.waits), tally.failures) for day, tally in tallies],
-        advice=advice,
+        advice=on_health + advice,
         unfinished=sorted((job for window in windows for job in window.unfinished), key=lambda job: job.since),
         jobs=jobs[:limit],
     )
@@ -82,7 +86,7 @@ def _listed(repo: str, run: Run, placed: Placed) -> ListedJob:
 
 def _note(seen: dict[str, _Seen], placed: Placed) -> None:
     job, _, place = placed
-    name = place.name if place.is_fleeting else job.runner
+    name = place.name if place.is_fleeting else lasting_name(job.runner)
     runner = seen.get(name) or seen.setdefault(name, _Seen(place.name, place.is_fleeting))
     runner.labels.update(dict.fromkeys(job.labels))
     runner.starts.append(job.started_at)
@@ -94,8 +98,8 @@ def _runners(windows: list[Window], seen: dict[str, _Seen], span_s: float) -> li
     listed = ((window, runner) for window in windows for runner in window.facts.runners or ())
     # Of two repositories' runners with one name, the livelier is shown.
     for window, runner in sorted(listed, key=lambda each: -_ORDER.index(each[1].status)):
-        machine = window.places.of_listed(runner).name
-        states[runner.name] = RunnerState(runner.name, runner.status, runner.labels, machine, 0, 0, None)
+        name, machine = lasting_name(runner.name), window.places.of_listed(runner).name
+        states[name] = RunnerState(name, runner.status, runner.labels, machine, 0, 0, None)
     for name, each in seen.items():
         share = None if each.is_fleeting else round(min(1, covered_s(each.starts, each.ends) / span_s), 4)
         states[name] = states[name]._replace(

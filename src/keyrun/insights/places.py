@@ -2,11 +2,12 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from keyrun.forge.actions_values import Job, Runner
 from keyrun.insights.prices import System, guessed_kind, image_kind, system_of
+from keyrun.insights.runner_names import host_of, lasting_name
 from keyrun.insights.settings import CostSettings
 from keyrun.insights.values import HOSTED, NEVER_PICKED_UP
 
@@ -31,8 +32,14 @@ NOWHERE = Place(NEVER_PICKED_UP, "none")
 
 class Places:
     def __init__(
-        self, settings: CostSettings, listed: Sequence[Runner], by_labels: Iterable[tuple[tuple[str, ...], int, int]]
+        self,
+        settings: CostSettings,
+        listed: Sequence[Runner],
+        by_labels: Iterable[tuple[tuple[str, ...], int, int]],
+        machine_of: Callable[[str], str | None] = host_of,
     ) -> None:
+        """`machine_of` is what is known of a runner apart from the settings, which win."""
+        self._machine_of = machine_of
         self._listed = {runner.name: runner for runner in listed}
         self._kinds = {label.lower(): kind for label, kind in settings.labels.items()}
         self._one_job = {labels: runners for labels, runners, jobs in by_labels if runners >= max(_SEVERAL, 0.9 * jobs)}
@@ -67,7 +74,11 @@ class Places:
     def _is_hosted(self, job: Job) -> bool:
         if job.runner_group == "GitHub Actions" or _HOSTED_NAME.fullmatch(job.runner):
             return True
-        if job.runner in self._listed or any(label.lower() == "self-hosted" for label in job.labels):
+        if (
+            job.runner in self._listed
+            or host_of(job.runner)
+            or any(label.lower() == "self-hosted" for label in job.labels)
+        ):
             return False
         if any(label.lower() in self._kinds for label in job.labels):
             return True
@@ -79,12 +90,22 @@ class Places:
 
     def _own(self, runner: str, labels: tuple[str, ...]) -> Place:
         system = system_of(self._listed[runner].labels if runner in self._listed else labels)
-        if machine := next((name for name, pattern in self._machines if pattern.match(runner)), None):
+        told = self._machine_of(runner)
+        names = runner, lasting_name(runner), *filter(None, [told])
+        if machine := next((name for name, pattern in self._machines if any(map(pattern.match, names))), None):
             return Place(machine, "own", system)
+        # Pods and throwaway virtual machines have a new host name for each job.
+        if told and (host_of(runner) or labels not in self._fleeting):
+            return Place(_distinct(told), "own", system)
         if labels in self._fleeting or not runner:
             return Place(f"one-job runners ({', '.join(labels)})", "own", system, is_fleeting=True)
-        name = f"{runner} (own)" if runner in (HOSTED, NEVER_PICKED_UP) else runner
-        return Place(name, "own", system, is_fleeting=labels in self._one_job and runner not in self._listed)
+        return Place(
+            _distinct(runner), "own", system, is_fleeting=labels in self._one_job and runner not in self._listed
+        )
+
+
+def _distinct(name: str) -> str:
+    return f"{name} (own)" if name in (HOSTED, NEVER_PICKED_UP) else name
 
 
 def _pattern(text: str) -> str:

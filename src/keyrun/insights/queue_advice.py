@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from keyrun.forge.actions_values import Run
+from keyrun.insights.runner_names import lasting_name
 from keyrun.insights.tallies import covered_s, spread
 from keyrun.insights.values import Advice, Numbers
 from keyrun.insights.window import Placed, Window
@@ -43,11 +44,12 @@ class QueueAdviser:
             queue.made.append(job.created_at)
             queue.waits.append(job.wait_s)
             is_lasting = place.side == "own" and not place.is_fleeting
+            runner = lasting_name(job.runner)
             if len(queue.runners) < 2:
-                queue.runners |= {job.runner} if is_lasting else {"", " "}
+                queue.runners |= {runner} if is_lasting else {"", " "}
             if is_lasting:
-                self._busy[job.runner][0].append(job.started_at)
-                self._busy[job.runner][1].append(job.ended_at)
+                self._busy[runner][0].append(job.started_at)
+                self._busy[runner][1].append(job.ended_at)
 
     def advice(self) -> Iterator[Advice]:
         for job in self._window.queued:
@@ -112,8 +114,8 @@ class QueueAdviser:
         )
 
     def _able(self, labels: Labels) -> list[str]:
-        listed = self._window.facts.runners or ()
-        return [each.name for each in listed if each.status != "offline" and set(labels) <= set(_key(each.labels))]
+        online = (each for each in self._window.facts.runners or () if each.status != "offline")
+        return [lasting_name(each.name) for each in online if set(labels) <= set(_key(each.labels))]
 
 
 def _key(labels: Labels) -> Labels:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from keyrun.db.protocol import Records, batches, marks
 from keyrun.forge.actions_values import About, Job, Pull, Run, Runner, Step
-from keyrun.insights.evidence import Evidence
+from keyrun.insights import health_records
+from keyrun.insights.evidence import Evidence, Kills
 from keyrun.insights.values import MAX_DAYS, Gap
 from keyrun.model.plain import plain, revive
 
@@ -70,6 +71,7 @@ def forget_old(db: Records, now: float) -> None:
     with db.transaction():
         old = db.execute("DELETE FROM actions_runs WHERE created_at < ? RETURNING source, id", (oldest,)).fetchall()
         db.executemany("DELETE FROM actions_jobs WHERE source = ? AND run = ?", old)
+        db.execute("DELETE FROM machine_reports WHERE ended_at < ?", (oldest,))
         db.execute("DELETE FROM actions_pages WHERE seen_at < ?", (now - 8 * DAY_S,))
 
 
@@ -175,8 +177,9 @@ class Ledger:
             some, jobs = runs[start : start + _RUNS_AT_ONCE], defaultdict(list)
             numbers = ", ".join(f"?{n}" for n in range(3, len(some) + 3))
             query = f"SELECT {columns} FROM actions_jobs WHERE source = ?1 AND run IN ({numbers}) ORDER BY run, id"
+            kills = health_records.with_kills(self.db, self._source, [run.id for run in some])
             for each in map(_examined, self._ask(query, timed_since, *(run.id for run in some))):
-                jobs[each.job.run].append(each)
+                jobs[each.job.run].append(_with_kills(each, kills) if kills else each)
             yield from ((run, jobs[run.id]) for run in some)
 
     def active_since(self, since: float, timed_since: float) -> Iterator[tuple[Run, list[Examined]]]:
@@ -210,6 +213,13 @@ class Ledger:
 
     def _ask(self, query: str, *values: Any) -> list[Any]:
         return self.db.execute(query, (self._source, *values)).fetchall()
+
+
+def _with_kills(examined: Examined, reports: list[health_records.Reported]) -> Examined:
+    job, evidence = examined
+    if not evidence or not (report := next((each for each in reports if each.is_about(job)), None)):
+        return examined
+    return Examined(job, evidence._replace(kills=Kills(report.oom_kills or 0, report.memory_cap)))
 
 
 def _version(run: Run) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from keyrun.diagnose.findings import Problem
+from keyrun.insights.health import MachineUse, Platform, RunnerUse
 from keyrun.insights.phrases import Cause
 from keyrun.local.failures import ShownExcerpt
 from keyrun.local.logs import UNTRUSTED
@@ -102,6 +103,23 @@ class RunnerState(NamedTuple):
     last_job_at: str | None
 
 
+class MachineState(NamedTuple):
+    """Sizes are in bytes."""
+
+    name: str
+    status: Literal["reporting", "silent", "unknown"]
+    """`unknown` is one that reports jobs, and sends no heartbeat."""
+    seen_at: str | None
+    platform: Platform | None
+    hosts: tuple[str, ...]
+    use: MachineUse | None
+    swap_rate: int | None
+    runners: tuple[RunnerUse, ...]
+    reported_jobs: int
+    peak_memory: int | None
+    killed_jobs: int
+
+
 class Day(NamedTuple):
     day: str
     jobs: int
@@ -126,6 +144,7 @@ class Report:
 @dataclass(frozen=True)
 class Overview(Report):
     runners: list[RunnerState]
+    machines: list[MachineState]
     job_count: int
     wait_s: Spread
     run_s: Spread

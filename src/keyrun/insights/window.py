@@ -10,6 +10,7 @@ from keyrun.forge.actions_values import About, Job, Run
 from keyrun.insights.definitions import Definitions
 from keyrun.insights.evidence import Judgement
 from keyrun.insights.examining import MAX_LOG
+from keyrun.insights.fleet import Fleet
 from keyrun.insights.judging import Judge, Judged
 from keyrun.insights.places import Place, Places
 from keyrun.insights.records import DAY_S, Facts, Ledger, Watched
@@ -66,7 +67,9 @@ class Window:
         self.synced_at = self._progress.listed_at
         self.facts = facts or Facts(About(repo.name, "", "", True, False))
         self.definitions = Definitions(self.facts)
-        self.places = Places(settings, self.facts.runners or (), ledger.runners_by_labels(since))
+        self.fleet = Fleet(db, repo, since)
+        by_labels = ledger.runners_by_labels(since)
+        self.places = Places(settings, self.facts.runners or (), by_labels, self.fleet.machine_of_runner)
         self.unfinished: list[UnfinishedJob] = []
         self.queued: list[Job] = []
         self._lacks = Lacks()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from keyrun.forge.actions_values import Run
 from keyrun.insights.definitions import is_job
+from keyrun.insights.runner_names import host_of
 from keyrun.insights.values import Advice, Numbers
 from keyrun.insights.window import Placed, Window
 from keyrun.model.units import format_span
@@ -61,7 +62,7 @@ class WorkflowAdviser:
             if job.has_passed:
                 times = self._times[run.workflow, job.name]
                 times.passes, times.seconds = times.passes + 1, times.seconds + job.run_s
-                times.on_fresh_machines += place.side == "github" or place.is_fleeting
+                times.on_fresh_machines += place.side == "github" or place.is_fleeting or bool(host_of(job.runner))
                 for step in job.steps:
                     times.steps[step.name] += step.seconds
         if run.is_draft:

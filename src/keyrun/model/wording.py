@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from keyrun.model import contract
 from keyrun.model.results import Reason
+from keyrun.model.units import format_size
 
 
 def reason(why: Reason) -> str:
@@ -25,6 +26,10 @@ def command(argv: Sequence[str]) -> str:
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number} {noun if number == 1 else plural or f'{noun}s'}"
+
+
+def memory_of(used: int | None, whole: int | None) -> str:
+    return "" if used is None else format_size(max(0, used)) + (f" of {format_size(whole)}" if whole else "")
 
 
 def money(amount: float, currency: str = "USD") -> str:

@@ -1,0 +1,25 @@
+"""Taking what runner machines tell of their health."""
+
+import time
+
+from keyrun.auth.roles import Caller
+from keyrun.ci.hub import Hub
+from keyrun.ci.insights import on_github
+from keyrun.forge.actions import source_of
+from keyrun.insights import health_records
+from keyrun.insights.health import Heartbeat, JobReport
+from keyrun.model.errors import UsageError
+
+
+def take_heartbeat(hub: Hub, key: Caller, heartbeat: Heartbeat) -> None:
+    with hub.db.transaction():
+        health_records.keep_heartbeat(hub.db, key.id, key.repositories, heartbeat, time.time())
+
+
+def take_report(hub: Hub, key: Caller, report: JobReport) -> None:
+    named = (repo for repo in on_github(hub, key) if (repo.slug or "").lower() == report.repo.lower())
+    if not (repo := next(named, None)):
+        message = f"this server does not watch {report.repo}, or this key is for other repositories"
+        raise UsageError("unknown_repository", message, "Add it with `keyrun repo add --insights-only`.")
+    with hub.db.transaction():
+        health_records.keep_report(hub.db, key.id, source_of(repo.api_url or "", report.repo), report, time.time())

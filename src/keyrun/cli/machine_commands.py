@@ -1,0 +1,1 @@
+"""`keyrun runner`: own machines as runners."""
