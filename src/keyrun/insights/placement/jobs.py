@@ -1,0 +1,158 @@
+"""Each job of the default branch's workflows in every situation, before and after a change of one variable."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from keyrun.insights.definitions import Definitions
+from keyrun.insights.placement.history import Row, occasion
+from keyrun.insights.placement.runners import OwnRunners, folded
+from keyrun.insights.placement.values import Move, Outcome, PlacedJob, Target
+from keyrun.model.errors import Location
+from keyrun.workflows import situations
+from keyrun.workflows.document import Node
+from keyrun.workflows.placement import Placement
+from keyrun.workflows.runs_on import Runner
+from keyrun.workflows.workflow import Job
+
+_SITUATIONS = (situations.main, situations.pull_request, situations.dependabot, situations.other)
+_OUTCOMES = ("breaks", "moves", "may_move", "ends", "stays")
+
+
+class _Slot(NamedTuple):
+    """It names one job under both values of the variable, as the job's own name may hold the value."""
+
+    workflow: str
+    jobs: tuple[str, ...]
+    situation: str
+    event: str
+    leg: int
+
+    @property
+    def occasion(self) -> str:
+        return occasion(self.event, is_main=self.situation == "main", is_dependabot=self.situation == "dependabot")
+
+
+class Layout:
+    """Under one set of variables."""
+
+    def __init__(self, definitions: Definitions) -> None:
+        self.definitions = definitions
+        self.placed: dict[_Slot, Placement] = {}
+        legs: Counter[object] = Counter()
+        for workflow in definitions.workflows.by_path.values():
+            for situation in (make(definitions.repository) for make in _SITUATIONS):
+                for each in definitions.placements(workflow, situation):
+                    key = each.workflow, each.jobs, situation.name, each.event
+                    legs[key] += 1
+                    self.placed[_Slot(*key, legs[key])] = each
+        self._jobs = {job.node["uses" if job.uses else "runs-on"].at: job for _, job in definitions.jobs()}
+        self.running = {(each.workflow, each.jobs) for each in self.placed.values() if each.runs is not False}
+
+    def possible(self, running: set[tuple[str, tuple[str, ...]]]) -> dict[_Slot, Placement]:
+        """A job that is not among `running` may still run, as after a failure, so it counts in every situation."""
+        return {
+            slot: each
+            for slot, each in self.placed.items()
+            if each.runs is not False or (each.workflow, each.jobs) not in running
+        }
+
+    def job_at(self, at: Location) -> Job:
+        return self._jobs[at]
+
+
+def placed_jobs(layout: Layout, own_runners: OwnRunners) -> list[PlacedJob]:
+    return _merged(
+        PlacedJob(
+            each.workflow, each.name, (slot.occasion,), _targets(each, own_runners), _why_there(each),
+            each.variables, [], *each.at,
+        )
+        for slot, each in layout.possible(layout.running).items()
+    )  # fmt: skip
+
+
+def moves(before: Layout, after: Layout, variable: str, own_runners: OwnRunners) -> list[Move]:
+    mentioning = {path for path, each in after.definitions.workflows.by_path.items() if mentions(each.node, variable)}
+
+    def rows() -> Iterator[Move]:
+        olds, news = (each.possible(before.running | after.running) for each in (before, after))
+        for slot in olds | news:
+            old, new = olds.get(slot), news.get(slot)
+            if shown := new or old:
+                is_followed = not after.job_at(shown.at).uses
+                outcome, reason = _compared(
+                    old, new, variable, is_followed, {slot.workflow, shown.at.path} & mentioning
+                )
+                where = _targets(old, own_runners), _targets(new, own_runners)
+                yield Move(slot.workflow, shown.name, (slot.occasion,), outcome, *where, reason, *shown.at)
+
+    return sorted(_merged(rows()), key=lambda move: _OUTCOMES.index(move.outcome))
+
+
+def mentions(node: Node, variable: str) -> bool:
+    """By its text, since not every string of a workflow holds expressions."""
+    pattern = re.compile(rf"(?i)\bvars\s*(?:\.\s*{variable}(?![\w-])|\[(?!\s*'(?!{variable}')[^']*'\s*\])|\))")
+    return any(pattern.search(str(each.content)) for each in node.strings())
+
+
+def gained(move: Move) -> list[Target]:
+    """Where it can go that it could not before."""
+    return [each for each in move.after if _key(each) not in set(map(_key, move.before))]
+
+
+def _compared(
+    old: Placement | None, new: Placement | None, variable: str, is_followed: bool, mentioned_in: set[str]
+) -> tuple[Outcome, str]:
+    if new is None:
+        return "ends", f"with this value of {variable} it does not run"
+    is_same = old is not None and set(map(_key, old.runners)) == set(map(_key, new.runners))
+    if (fault := _fault(new)) and not (old and is_same and _fault(old)):
+        return "breaks", f"it would have {fault}"
+    depends = ", ".join(new.runners_depend_on)
+    if not is_same:
+        why = f"its runs-on reads {variable}" if old else f"it runs only with this value of {variable}"
+        return "moves" if new.runners else "may_move", why + f", and its runner depends on {depends}" * bool(depends)
+    if not new.runners and not fault:
+        if not is_followed:
+            return "may_move", f"it calls {depends}"
+        if variable in new.variables or mentioned_in:
+            return "may_move", f"its runner depends on {depends}, and its workflow reads {variable}"
+    if variable not in new.variables or fault:
+        return "stays", _why_there(new)
+    if others := [name for name in new.variables if name != variable]:
+        return "stays", f"it reads {variable}, but also {' and '.join(others)}, and asks for the same"
+    return "stays", f"it reads {variable}, but asks for the same on these occasions"
+
+
+def _why_there(placed: Placement) -> str:
+    if fault := _fault(placed):
+        return f"it cannot run: it has {fault}"
+    facts = [f"reads {' and '.join(placed.variables)}"] if placed.variables else []
+    facts += [f"depends on {', '.join(placed.runners_depend_on)}"] if placed.runners_depend_on else []
+    said = f"its runs-on {', and '.join(facts)}" if facts else "the workflow names its runner"
+    return f"{said}; its comment says: {placed.comment[:300]}" if placed.comment else said
+
+
+def _fault(placed: Placement) -> str | None:
+    """No runner has a label that is JSON, so such a job waits for a day and fails."""
+    as_text = (label for runner in placed.runners for label in runner.labels if label[0] in '["{')
+    return placed.fault or next((f"the text {label} as one label, for lack of fromJSON()" for label in as_text), None)
+
+
+def _targets(placed: Placement | None, own_runners: OwnRunners) -> tuple[Target, ...]:
+    return tuple(map(own_runners.target, placed.runners)) if placed else ()
+
+
+def _key(asked: Target | Runner) -> tuple[frozenset[str], str]:
+    return folded(asked.labels), asked.group
+
+
+def _merged(rows: Iterable[Row]) -> list[Row]:
+    """Those that differ only in their occasions become one."""
+    first: dict[str, Row] = {}
+    occasions: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        first.setdefault(key := repr(row._replace(occasions=())), row)
+        occasions[key] |= dict.fromkeys(row.occasions)
+    return [row._replace(occasions=tuple(occasions[key])) for key, row in first.items()]
