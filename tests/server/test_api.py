@@ -23,11 +23,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from schemathesis.specs.openapi import checks
 
 from keyrun.api.app import make_app
+from tests.support.browser import person
 from tests.support.github import github
 from tests.support.github_actions import failed
 from tests.support.github_site import BAD, DEFINITIONS, GOOD, OnGitHub, install_app
 from tests.support.hand_worker import HandWorker
 from tests.support.health import heartbeat, job_report
+from tests.support.placement import CI, workflows
 from tests.support.repo import wait_until
 from tests.support.site import Site
 
@@ -82,6 +84,16 @@ WHO_MAY = {
     "GET /api/v1/actions/costs": READERS,
     "GET /api/v1/actions/verdict": READERS,
     "GET /api/v1/actions/settings": READERS,
+    "GET /api/v1/actions/placement": READERS,
+    "POST /api/v1/actions/placement/preview": READERS,
+    "GET /api/v1/actions/placements": READERS,
+    "GET /api/v1/actions/placements/{placement}": READERS,
+    "GET /api/v1/actions/policy": READERS,
+    "POST /api/v1/actions/placements": RUNNERS,
+    "POST /api/v1/actions/placements/{placement}/run": RUNNERS,
+    "POST /api/v1/actions/placements/{placement}/cancel": RUNNERS,
+    "POST /api/v1/actions/placements/{placement}/revert": RUNNERS,
+    "PUT /api/v1/actions/policy": ADMINS,
     "POST /api/v1/actions/rerun": RUNNERS,
     "PUT /api/v1/actions/settings": ADMINS,
     "POST /api/v1/runs": RUNNERS,
@@ -315,6 +327,17 @@ def tour(site, hub, folder, neighbour):
         project.api("GET", f"/actions/{path}", refresh=True, pull_request=number)
     assert site.api("POST", "/actions/rerun", body={"repo": name, "pull_request": number})["runs"]
     site.api("PUT", "/actions/settings", body=site.api("GET", "/actions/settings")["settings"])
+    site.api("PUT", "/actions/policy", body=site.api("GET", "/actions/policy"))
+    hub.repositories[hosted.slug].actions.files = workflows(ci=CI)
+    project.api("GET", "/actions/placement")
+    site.api("POST", "/actions/placement/preview", body={"repo": name, "remove": True})
+    moved = site.api("POST", "/actions/placements", body={"repo": name, "to": ["box"]})["id"]
+    with person(site, "admin") as admin:
+        admin.send_form(f"/ci/placements/{moved}/approve")
+    for step in ("run", "revert", "cancel"):
+        site.api("POST", f"/actions/placements/{moved}/{step}", body={} if step == "revert" else None)
+    site.api("GET", f"/actions/placements/{moved}")
+    project.api("GET", "/actions/placements")
     project.api("PATCH", "/repos", body={"ignored": ["wip/*"]})
     project.api("PUT", "/checks", body={"name": "e2e", "url": hub.url, "post_merge": True})
     project.api("DELETE", "/checks", name="e2e")

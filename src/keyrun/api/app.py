@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from keyrun.api.errors import error_response
 from keyrun.api.guard import Guard, Pages
-from keyrun.api.routes import actions, admin, health, machines, outside, results, runs, views, workers
+from keyrun.api.routes import actions, admin, health, machines, outside, placement, results, runs, views, workers
 from keyrun.ci.hub import Hub
 from keyrun.ci.metrics import Records
 from keyrun.mcp.served import served_app
@@ -41,7 +41,7 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     app.state.hub, app.state.registry = hub, CollectorRegistry()
     app.state.registry.register(Records(hub))
     ProcessCollector(registry=app.state.registry)
-    for module in (runs, results, views, actions, admin, workers, machines, outside, health):
+    for module in (runs, results, views, actions, placement, admin, workers, machines, outside, health):
         app.include_router(module.routes.router)
     app.router.routes += mcp.routes
     for kind in (HTTPException, RequestValidationError):

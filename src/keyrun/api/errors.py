@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import Any
+from typing import Any, get_args
 
 import sqlalchemy.exc
 from fastapi.exceptions import RequestValidationError
@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from keyrun.ci.hub import database_failed
+from keyrun.insights.placement.values import Refusal
 from keyrun.model.errors import Canceled, DefinitionError, KeyrunError, MachineError, UsageError
 from keyrun.model.plain import plain, plain_error
 
@@ -20,6 +21,7 @@ _STATUSES = {
     "no_runs": 404,
     "conflict": 409,
     "lease_ended": 409,
+    **dict.fromkeys(get_args(Refusal), 409),
     "evicted": 410,
     "damaged": 410,
     "too_large": 413,

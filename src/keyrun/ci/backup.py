@@ -32,6 +32,7 @@ TABLES = (
     *("reports", "jobs", "job_manifests", "wants", "leases", "workers", "blobs", "budgets", "spending"),
     *("graphs", "sign_ins", "actions_sources", "actions_pages", "actions_runs", "actions_jobs", "actions_settings"),
     *("machine_heartbeats", "machine_reports"),
+    "placements",
 )
 """All but what lasts only as long as a process."""
 

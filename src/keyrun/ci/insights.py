@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
+from keyrun.ci import placement_watch
 from keyrun.ci.forges import actions_of
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import visible
@@ -25,7 +26,7 @@ from keyrun.insights.values import COST_DAYS, Asked, ChangeVerdict, Costs, Gap, 
 from keyrun.insights.verdict import verdict_of
 from keyrun.model.errors import UsageError, did_you_mean
 
-_RESERVE, _FOR_A_VERDICT = 0.25, Manners(reserve=0.1)
+_RESERVE, FOR_AN_ANSWER = 0.25, Manners(reserve=0.1)
 """Checks are posted with the same credential."""
 _TURN_S, _REFRESH_S = 120, 20
 
@@ -42,25 +43,27 @@ def on_github(hub: Hub, caller: Caller) -> list[Repo]:
 
 
 def overview_of(hub: Hub, caller: Caller, scope: Scope, show: Shown, limit: int | None) -> Overview:
-    return overview(hub.db, _in_scope(hub, caller, scope), scope.days, time.time(), show, limit)
+    repos = _in_scope(hub, caller, scope)
+    found = overview(hub.db, repos, scope.days, time.time(), show, limit)
+    return replace(found, advice=[*placement_watch.advice(hub, {repo.name for repo in repos}), *found.advice])
 
 
 def costs_of(hub: Hub, caller: Caller, scope: Scope) -> Costs:
-    others = list(map(_watched, on_github(hub, caller)))
+    others = list(map(watched, on_github(hub, caller)))
     found = costs(hub.db, _in_scope(hub, caller, scope), others, scope.days, time.time())
     unseen = Gap("account_not_synced", "repositories that this token may not see take no share of included minutes")
     return found if caller.repositories is None else replace(found, missing=[*found.missing, unseen])
 
 
 def verdict_on(hub: Hub, caller: Caller, name: str | None, asked: Asked) -> ChangeVerdict:
-    repo = _find(hub, caller, name)
-    return verdict_of(fetch_change(hub.db, _actions(hub, repo), asked, _FOR_A_VERDICT), repo.name)
+    repo = find_on_github(hub, caller, name)
+    return verdict_of(fetch_change(hub.db, actions_for(hub, repo), asked, FOR_AN_ANSWER), repo.name)
 
 
 def run_again(hub: Hub, caller: Caller, name: str | None, asked: Asked, *, is_dry: bool) -> Rerun:
-    repo = _find(hub, caller, name)
-    actions = _actions(hub, repo)
-    change = fetch_change(hub.db, actions, asked, _FOR_A_VERDICT)
+    repo = find_on_github(hub, caller, name)
+    actions = actions_for(hub, repo)
+    change = fetch_change(hub.db, actions, asked, FOR_AN_ANSWER)
     done = rerun(actions, change, repo.name, is_dry=is_dry, may_deploy=caller.may("administer"))
     for each in done.runs:
         if each.outcome == "started":
@@ -91,10 +94,13 @@ def refresh(hub: Hub, caller: Caller, scope: Scope) -> None:
 
 def _sync(hub: Hub, repo: Repo, days: int, deadline: float) -> ForgeError | None:
     manners = Manners(reserve=_RESERVE, should_pause=lambda: hub.stopping.is_set() or time.monotonic() > deadline)
+    began = time.time()
     try:
-        stopped = sync(hub.db, _actions(hub, repo), time.time() - days * DAY_S, manners)
+        stopped = sync(hub.db, actions := actions_for(hub, repo), began - days * DAY_S, manners)
+        placement_watch.settle_lost_runs(hub, actions)
     except ForgeError as error:
         stopped = error
+    placement_watch.follow(hub, watched(repo), None if stopped else began)
     if repo.is_insights_only and stopped and stopped.code == "forge_refused":
         REPOS.update(hub.db, repo.name, error=stopped.message)
     elif repo.is_insights_only and not stopped:
@@ -105,19 +111,19 @@ def _sync(hub: Hub, repo: Repo, days: int, deadline: float) -> ForgeError | None
 def _in_scope(hub: Hub, caller: Caller, scope: Scope) -> list[Watched]:
     if scope.refresh:
         refresh(hub, caller, scope)
-    return list(map(_watched, _chosen(hub, caller, scope)))
+    return list(map(watched, _chosen(hub, caller, scope)))
 
 
 def _chosen(hub: Hub, caller: Caller, scope: Scope) -> list[Repo]:
     if not scope.is_all:
-        return [_find(hub, caller, scope.repo)]
-    account = scope.repo and _watched(_find(hub, caller, scope.repo)).account
-    if not (every := [repo for repo in on_github(hub, caller) if account in (None, _watched(repo).account)]):
-        _find(hub, caller, None)  # it says that there is none
-    return list({_watched(repo).source: repo for repo in every}.values())
+        return [find_on_github(hub, caller, scope.repo)]
+    account = scope.repo and watched(find_on_github(hub, caller, scope.repo)).account
+    if not (every := [repo for repo in on_github(hub, caller) if account in (None, watched(repo).account)]):
+        find_on_github(hub, caller, None)  # it says that there is none
+    return list({watched(repo).source: repo for repo in every}.values())
 
 
-def _find(hub: Hub, caller: Caller, name: str | None) -> Repo:
+def find_on_github(hub: Hub, caller: Caller, name: str | None) -> Repo:
     """By its name here, or else on GitHub. With none, the only one."""
     known = on_github(hub, caller)
     named = [r for r in known if r.name == name] or [r for r in known if (r.slug or "").lower() == (name or "").lower()]
@@ -130,11 +136,11 @@ def _find(hub: Hub, caller: Caller, name: str | None) -> Repo:
     raise UsageError("unknown_repository", problem, hint)
 
 
-def _actions(hub: Hub, repo: Repo) -> Actions:
+def actions_for(hub: Hub, repo: Repo) -> Actions:
     actions = actions_of(hub, repo)
     assert actions, "it is on GitHub"
     return actions
 
 
-def _watched(repo: Repo) -> Watched:
+def watched(repo: Repo) -> Watched:
     return Watched(repo.name, source_of(repo.api_url or "", repo.slug or ""))

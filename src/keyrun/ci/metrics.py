@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from keyrun.admission.prices import usd
 from keyrun.ci.hub import Hub
+from keyrun.ci.placement_rows import alerting
 from keyrun.ci.rows import REPOS
 from keyrun.ci.workers import fleet
 
@@ -22,6 +23,7 @@ class Records:
         spent = db.execute("SELECT name, sum(amount) FROM spending WHERE kind = 'project' GROUP BY name")
         states = Counter((worker.tier, worker.state) for worker in now.workers)
         oldest = db.value("SELECT min(created_at) FROM jobs WHERE state != 'done' AND state = 'queued'")
+        alerts = Counter(row.repository for row in alerting(db) for _ in row.alerts)
         gauges = {
             ("runs", "Runs, by status.", "repo status"): db.execute(
                 "SELECT repository, status, count(*) FROM runs GROUP BY repository, status"
@@ -37,6 +39,9 @@ class Records:
             ],
             ("source_failing", "Whether the last fetch or poll failed.", "repo"): [
                 (r.name, bool(r.error)) for r in repos
+            ],
+            ("placement_alerts", "Jobs that landed elsewhere or waited too long after a placement.", "repo"): [
+                (r.name, alerts[r.name]) for r in repos if r.forge == "github"
             ],
             ("failing_chores", "Background work that is being retried.", "kind"): db.execute(
                 "SELECT kind, count(*) FROM wakes WHERE failures > 0 GROUP BY kind"

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit, urlunsplit
 
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
-from keyrun.ci import policy
+from keyrun.ci import placement_rows, policy
 from keyrun.ci.endings import end_run
 from keyrun.ci.forges import actions_of, app_for, forge_of, sealed_login
 from keyrun.ci.hub import Hub
@@ -167,6 +167,7 @@ def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
             end_run(hub, run, "CANCELED")
         for table in ("branches", "secrets", "external_checks"):
             hub.db.execute(f"DELETE FROM {table} WHERE repository = ?", (name,))
+        placement_rows.cancel_all(hub.db, name)
         REPOS.update(hub.db, name, is_active=False, credential=None)
         note(hub.db, caller, "repo.remove", repo.url, name)
     return info(hub, repo)

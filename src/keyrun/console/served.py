@@ -16,7 +16,7 @@ from keyrun.ci.rows import CHANGES
 from keyrun.ci.view import hit_rate_of, viewing
 from keyrun.console import assets
 from keyrun.console.app import Console, Section
-from keyrun.console.pages import access, actions, budgets, fleet, lists, repos, run, sign_in, task
+from keyrun.console.pages import access, actions, budgets, fleet, lists, placement, repos, run, sign_in, task
 from keyrun.console.visit import Visit
 from keyrun.local.history import RunSummary
 from keyrun.local.hit_rate import HitRate
@@ -35,6 +35,7 @@ class ServedConsole(Console):
         Section("tests", "Tests"),
         Section("hit-rate", "Hit rate"),
         Section("ci", "CI"),
+        Section("ci/placement", "Placement"),
         Section("queue", "Queue"),
         Section("budgets", "Budgets"),
         Section("workers", "Workers"),
@@ -42,7 +43,7 @@ class ServedConsole(Console):
     )
 
     def __init__(self, hub: Hub) -> None:
-        modules = run, task, lists, repos, fleet, budgets, actions, access, sign_in
+        modules = run, task, lists, repos, fleet, budgets, actions, placement, access, sign_in
         super().__init__(assets.router, *(module.pages.router for module in modules))
         self._hub = self._app.state.hub = hub
         self.public_url = hub.url

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Response])
 M = TypeVar("M", bound=BaseModel)
 
+_SEE = "see this page"
+
 Name = Annotated[str, Field(max_length=5000)]
 """Of something that exists, whatever characters it has."""
 
@@ -123,7 +125,7 @@ class Pages:
     def __init__(self) -> None:
         self.router = APIRouter()
 
-    def __call__(self, route: str, right: Right | None, what: str = "see this page") -> Callable[[F], F]:
+    def __call__(self, route: str, right: Right | None, what: str = _SEE) -> Callable[[F], F]:
         """With no right, nobody need be signed in. A token can read pages, but only a person can send a form."""
         method, path = route.split()
 
@@ -132,7 +134,7 @@ class Pages:
                 return
             visit.caller.require(right, what)
             if method == "POST":
-                visit.caller.require_person("use the console's forms")
+                visit.caller.require_person("use the console's forms" if what == _SEE else what)
                 if not hmac.compare_digest(visit.form.get("csrf", "").encode(), visit.csrf.encode()):
                     raise Forbidden("this form is from an earlier sign-in, or another site", "Go back, and reload it.")
 
