@@ -144,7 +144,7 @@ def _requested(
     if seen.refusals:
         raise UsageError(*seen.refusals[0])
     row = PlacementRow(
-        f"p-{secrets.token_hex(4)}", repo.name, watched(repo).source, "requested", seen.change, seen.summary,
+        f"pl-{secrets.token_hex(4)}", repo.name, watched(repo).source, "requested", seen.change, seen.summary,
         reason, reverts, caller.id, caller.label, time.time(),
     )  # fmt: skip
     with hub.db.transaction():

@@ -17,7 +17,7 @@ _NAMED = 3
 
 
 def cautions(proposal: Proposal, waits: Waits, cost: CostChange) -> list[Caution]:
-    finders = _exposure, _runners, _systems, _containers, _readers, _shadowed
+    finders = _exposure, _runners, _systems, _containers, _renamed, _readers, _shadowed
     found = [each for find in finders for each in find(proposal)]
     if (p95 := waits.queue_s.p95) and p95 > _LONG_QUEUE_S:
         message = f"With {counted(waits.runners, 'runner')}, p95 of the wait would have been {format_span(p95)}."
@@ -104,6 +104,13 @@ def _containers(proposal: Proposal) -> Iterator[Caution]:
 
     if jobs := list(filter(needs_docker, _to_own(proposal))):
         yield Caution("needs_docker", f"Docker is needed by {named(jobs)}. Check that a job can use it there.")
+
+
+def _renamed(proposal: Proposal) -> Iterator[Caution]:
+    if jobs := [job for job in proposal.jobs if job.old_name]:
+        more = f", and {counted(len(jobs) - 1, 'more job')} would be renamed" * (len(jobs) > 1)
+        message = f'"{jobs[0].old_name}" would be called "{jobs[0].name}"{more}.'
+        yield Caution("job_renamed", f"{message} A required check of the old name would never be reported.")
 
 
 def _readers(proposal: Proposal) -> Iterator[Caution]:

@@ -6,6 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Generic, NamedTuple, TypeVar
 
 from keyrun.forge.actions_values import Run
@@ -71,17 +72,16 @@ def occasion_of(run: Run, default_branch: str) -> str:
 class JobIndex(Generic[Row]):
     def __init__(self, rows: Iterable[Row]) -> None:
         self._exact: defaultdict[tuple[str, str, str], list[Row]] = defaultdict(list)
-        self._vague: defaultdict[tuple[str, str], list[Row]] = defaultdict(list)
+        self._vague: defaultdict[tuple[str, str], list[tuple[str, Row]]] = defaultdict(list)
         for row in rows:
-            for each in row.occasions:
-                self._exact[row.workflow, each, row.name].append(row)
-                if "?" in row.name:
-                    self._vague[row.workflow, each].append(row)
+            for each, name in product(row.occasions, row.names):
+                self._exact[row.workflow, each, name].append(row)
+                if "?" in name:
+                    self._vague[row.workflow, each].append(("*".join(map(glob.escape, name.split("?"))), row))
 
     def find(self, workflow: str, occasion: str, name: str) -> list[Row]:
         """A ? in a row's name stands for what only a run knows. Such rows count only if no other has the name."""
-        return self._exact.get((workflow, occasion, name)) or [
-            row
-            for row in self._vague.get((workflow, occasion), ())
-            if fnmatch.fnmatchcase(name, "*".join(map(glob.escape, row.name.split("?"))))
-        ]
+        vague = (
+            row for pattern, row in self._vague.get((workflow, occasion), ()) if fnmatch.fnmatchcase(name, pattern)
+        )
+        return self._exact.get((workflow, occasion, name)) or list(vague)

@@ -85,7 +85,8 @@ def moves(before: Layout, after: Layout, variable: str, own_runners: OwnRunners)
                     old, new, variable, is_followed, {slot.workflow, shown.at.path} & mentioning
                 )
                 where = _targets(old, own_runners), _targets(new, own_runners)
-                yield Move(slot.workflow, shown.name, (slot.occasion,), outcome, *where, reason, *shown.at)
+                old_name = old.name if old and old.name != shown.name else None
+                yield Move(slot.workflow, shown.name, (slot.occasion,), outcome, *where, reason, *shown.at, old_name)
 
     return sorted(_merged(rows()), key=lambda move: _OUTCOMES.index(move.outcome))
 
@@ -97,8 +98,8 @@ def mentions(node: Node, variable: str) -> bool:
 
 
 def gained(move: Move) -> list[Target]:
-    """Where it can go that it could not before."""
-    return [each for each in move.after if _key(each) not in set(map(_key, move.before))]
+    """Where it can go that it could not before. If it only loses a place, its work goes to the others."""
+    return [each for each in move.after if _key(each) not in set(map(_key, move.before))] or list(move.after)
 
 
 def _compared(

@@ -66,6 +66,10 @@ class PlacedJob(NamedTuple):
     path: str
     line: int | None
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name,)
+
 
 class PlacementVariable(NamedTuple):
     name: str
@@ -107,6 +111,12 @@ class Move(NamedTuple):
     reason: str
     path: str
     line: int | None
+    old_name: str | None = None
+    """If its name holds the variable's value."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, self.old_name) if self.old_name else (self.name,)
 
 
 class Waits(NamedTuple):

@@ -23,7 +23,7 @@ def waits(preview: Preview) -> list[str]:
     spreads = (
         (now, "for these jobs so far"),
         (there, "for the jobs that ran there"),
-        (queue, f"had all queued for {counted(runners, 'runner')}, before a runner's own start"),
+        (queue, f"if the same jobs had queued for the {counted(runners, 'runner')} now online"),
     )
     return [f"{text} {what}" for each, what in spreads if (text := _spread(each))] or ["not known"]
 
@@ -33,11 +33,11 @@ def cost(preview: Preview) -> list[str]:
     if not figures.jobs:
         return [f"not known, as no job that moves is known to have run in {days}"]
     return [
-        f"an estimated {_difference(figures.change_usd)} in {days}, "
-        f"for {counted(figures.jobs, 'job')} and {counted(figures.minutes, 'minute')}",
+        f"{_difference(figures.change_usd)} in {days}, "
+        f"as estimated from {counted(figures.jobs, 'job')} and {counted(figures.minutes, 'minute')}",
         f"GitHub: {_difference(figures.hosted_usd)}; "
         f"before included minutes, {money(figures.list_usd_before)} → {money(figures.list_usd_after)}",
-        f"own machines: {_difference(figures.own_usd)} for power and wear",
+        f"own machines' power and wear: {_difference(figures.own_usd)}",
     ]
 
 
@@ -47,4 +47,4 @@ def _spread(seconds: Spread) -> str:
 
 
 def _difference(usd: float) -> str:
-    return f"{money(abs(usd))} {'less' if usd < 0 else 'more'}"
+    return f"{money(abs(usd))} {'less' if usd < 0 else 'more'}" if usd else "no change"
