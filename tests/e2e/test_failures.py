@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+from keyrun.db.schema import MIGRATIONS
 from tests.support.browser import laptop_console, text_of
 from tests.support.repo import finish, wait_until
 from tests.support.servers import serve
@@ -62,16 +63,23 @@ def test_a_failure_is_typed_and_gives_the_same_bytes_again(locked):
     assert only(locked.json("failures", "--run", first))["repro"]["command"] == f"keyrun repro t --run {first}"
 
 
+def keep_only_format(home, version):
+    """The same rows, in the tables and columns that the records had then."""
+    with closing(sqlite3.connect(home / "old.db")) as db, db:
+        db.executescript(f"{';'.join(MIGRATIONS[:version])}; PRAGMA user_version = {version}")
+        db.execute("ATTACH ? AS now", [str(home / "records.db")])
+        for (table,) in db.execute("SELECT name FROM main.sqlite_master WHERE type = 'table'").fetchall():
+            columns = ", ".join(f'"{row[1]}"' for row in db.execute(f"PRAGMA main.table_info({table})"))
+            db.execute(f"INSERT INTO main.{table} SELECT {columns} FROM now.{table}")
+    for path in home.glob("records.db*"):
+        path.unlink()
+    (home / "old.db").rename(home / "records.db")
+
+
 def test_a_failure_that_an_earlier_release_stored_is_read_from_its_log(repo):
     repo.define("task(name = 't', run = 'bash a.sh', inputs = ['a.sh'])", {"a.sh": "\nnonsense\n"}).run(status=1)
     now = repo.json("failures")
-    with closing(sqlite3.connect(repo.home / "records.db")) as db:
-        db.executescript("""
-            DROP TABLE graphs; DROP INDEX misses; ALTER TABLE runs DROP graph; ALTER TABLE runs DROP planned_at;
-            ALTER TABLE executions DROP worker; ALTER TABLE executions DROP leased_at; ALTER TABLE executions DROP cost;
-            ALTER TABLE executions DROP findings; ALTER TABLE executions DROP revoked;
-            ALTER TABLE run_tasks DROP blame; DROP TABLE tests; PRAGMA user_version = 2
-        """)
+    keep_only_format(repo.home, 2)
     assert repo.json("failures") == now
     assert only(now)["first_error"] == {"path": "a.sh", "line": 2, "message": "nonsense: command not found"}
     run = repo.json("runs", "show")["run"]
