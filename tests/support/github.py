@@ -12,7 +12,7 @@ import subprocess
 import threading
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
@@ -26,6 +26,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support.github_actions import ACTIONS_ROUTES, Actions, ActionsApi, stamp
+from tests.support.github_runners import RUNNER_ROUTES, RunnersApi
 from tests.support.github_schemas import Refusal, check, filled, found
 from tests.support.services import loopback_client
 
@@ -47,8 +48,9 @@ ROUTES = (
     ("POST", REPO + r"/hooks", "user", "_new_hook"),
     ("PATCH", REPO + r"/hooks/(\d+)", "user", "_update_hook"),
     *((verb, path.replace("REPO", REPO), "user installation", name) for verb, path, name in ACTIONS_ROUTES),
+    *((verb, REPO + path, "user", name) for verb, path, name in RUNNER_ROUTES),
 )
-"""Who may call each is what keyrun's App is permitted, which leaves out statuses and hooks."""
+"""Who may call each is what keyrun's App is permitted, which leaves out statuses, hooks and registering runners."""
 
 
 class Caller(NamedTuple):
@@ -118,8 +120,9 @@ def _user(login, bot=False):
     return filled("SimpleUser", login=login, type="Bot" if bot else "User")
 
 
-class GitHub(ActionsApi):
+class GitHub(ActionsApi, RunnersApi):
     def __init__(self, folder, port):
+        super().__init__()
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api/v3"
         self.token = f"ghp_{secrets.token_hex(18)}"
@@ -209,6 +212,8 @@ class GitHub(ActionsApi):
         path, _, query = target.partition("?")
         if path.startswith("/storage/"):
             return self._stored_log(path, headers)
+        if path.startswith(("/broker/", "/releases/")):
+            return self._answer_runner(method, path, data)
         if not path.startswith("/api/v3/"):
             return self._serve_git(method, path, query, headers, data)
         with self._lock:
@@ -426,8 +431,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in (headers | {"content-length": str(len(content))}).items():
             self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content)
+        with suppress(ConnectionError):  # a runner breaks its long poll off
+            self.end_headers()
+            self.wfile.write(content)
 
     do_GET = do_POST = do_PATCH = do_DELETE = respond
 

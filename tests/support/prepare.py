@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 import sys
+import tarfile
 import threading
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ CACHE = CHECKOUT / ".cache"
 LOCK = CACHE / "lock"
 PROGRAMS = CACHE / "programs.json"
 WHEELS = CACHE / "wheels"
+RUNNER = CACHE / "actions-runner.tar.gz"
 
 TOOLCHAINS = ("git", "postgresql@18", "go@1.26", "rust@1.96", "nodejs@24", "python@3.13 uv")
 """Requests as the lock names them: the toolchains of one task, sorted, with spaces between."""
@@ -47,6 +49,15 @@ def install_toolchains(installer):
     PROGRAMS.write_text(json.dumps({name: installer.helper(package, name) for package, name in HELPERS.items()}))
 
 
+def pack_runner(installer):
+    """conda-forge's build of GitHub's runner, as an archive like those that GitHub lists."""
+    if not RUNNER.exists():
+        folder = Path(installer.helper("actions-runner", "any")).parents[1] / "lib/actions-runner"
+        with tarfile.open(partial := RUNNER.with_suffix(".part"), "w:gz", compresslevel=1) as archive:
+            archive.add(folder, ".")
+        partial.rename(RUNNER)
+
+
 def download_wheels():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
     wanted = project["project"]["dependencies"] + project["build-system"]["requires"]
@@ -67,6 +78,7 @@ def main():
         beside = [pool.submit(download_wheels), pool.submit(js.download, installer.helper("nodejs@24", "node"))]
         beside.append(pool.submit(services.download))
         install_toolchains(installer)
+        pack_runner(installer)
         for download in beside:
             download.result()
 

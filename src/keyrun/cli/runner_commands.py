@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_repo_option = click.option("--repo", metavar="OWNER/NAME", help="Default: this clone's remote.")
+repo_option = click.option("--repo", metavar="OWNER/NAME", help="Default: this clone's remote.")
 _direct_option = click.option("--direct", is_flag=True, help="Ignore KEYRUN_SERVER.")
 
 
 def _report_options(days: int) -> Callable[[F], F]:
     options = (
-        _repo_option,
+        repo_option,
         click.option("--all", "is_all", is_flag=True, help="Every repository of its account."),
         click.option("--days", type=click.IntRange(1, 90), default=days, show_default=True),
         click.option("--refresh", is_flag=True, help="Ask GitHub now, however recent the last sync is."),
@@ -34,7 +34,7 @@ def _report_options(days: int) -> Callable[[F], F]:
 def _change_options(command: F) -> F:
     pull = click.option("--pull-request", type=click.IntRange(1, 2**31 - 1), metavar="N", help="Its newest commit.")
     run = click.option("--run", type=click.IntRange(1, 2**53 - 1), metavar="ID", help="One workflow run instead.")
-    return _with(command, _repo_option, pull, run)
+    return _with(command, repo_option, pull, run)
 
 
 def _with(command: F, *options: Callable[[F], F]) -> F:
@@ -52,10 +52,10 @@ def _ask(repo: str | None, direct: bool, question: Callable[["Source", str | Non
 
 @keyrun.group()
 def runner() -> None:
-    """Judge GitHub Actions' jobs, and show their waits and costs.
+    """Judge GitHub Actions' jobs, show their waits and costs, and run them on your own machines.
 
-    These ask the server if KEYRUN_SERVER is set and it watches the repository. Otherwise they ask GitHub, with GH_TOKEN
-    or the login of gh. GITHUB_API_URL names another GitHub.
+    Reports ask the server if KEYRUN_SERVER is set and it watches the repository. Otherwise they ask GitHub, with
+    GH_TOKEN or the login of gh. GITHUB_API_URL names another GitHub.
     """
 
 

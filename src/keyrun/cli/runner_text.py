@@ -51,7 +51,7 @@ def overview(value: Overview) -> str:
         (job.verdict + "?" * (not job.is_certain), *[job.repo] * is_many, f"run {job.run}", job.name, job.reason)
         for job in value.jobs
     ]
-    return _sections(
+    return sections(
         [_heading(value), *table(facts)],
         [*table([("runner", "status", "jobs", "busy", "labels"), *runners]), *more]
         if runners
@@ -61,7 +61,7 @@ def overview(value: Overview) -> str:
         if failed
         else [],
         _advice(value.advice, is_many),
-        _missing(value.missing, is_many),
+        missing(value.missing, is_many),
     )
 
 
@@ -95,11 +95,11 @@ def costs(value: Costs) -> str:
     if reruns := sum(place.rerun_minutes for place in value.places):
         notes.append(f"Re-runs took {reruns:,.0f} of the minutes.")
     hint = " `keyrun runner settings --help` says how." * value.uses_examples
-    return _sections(
+    return sections(
         [_heading(value), *(table([(*["repository"] * is_many, *heads), *rows]) if rows else ["No job ran."])],
-        [f"Estimated in all: {money(value.estimated_usd)}.", *notes, *_wrapped(value.estimate + hint)],
+        [f"Estimated in all: {money(value.estimated_usd)}.", *notes, *wrapped(value.estimate + hint)],
         _advice(value.advice, is_many),
-        _missing(value.missing, is_many),
+        missing(value.missing, is_many),
     )
 
 
@@ -113,11 +113,11 @@ def verdict(value: ChangeVerdict) -> str:
         if job.verdict in ("canceled", "flaky")
     ]
     brief += [(job.status.replace("_", " "), job.name, f"since {job.since}") for job in value.unfinished]
-    return _sections(
+    return sections(
         [f"{subject} at {value.commit[:12]}", value.summary],
         *map(_job, failed),
         table(brief),
-        _missing(value.missing, False),
+        missing(value.missing, False),
         [value.instruction],
     )
 
@@ -151,11 +151,11 @@ def settings(value: ShownSettings) -> str:
         for p in [own.power_of(name if runners else "")]
     ]
     prices = ", ".join(f"{each.kind}={each.usd_per_minute:g}{' (yours)' * each.is_edited}" for each in value.prices)
-    return _sections(
+    return sections(
         [] if value.is_saved else ["These are examples, until you change one."],
         table(rows),
         table([("machine", "runners", "idle", "loaded", "wear an hour"), *machines]),
-        _wrapped(f"Dollars a minute, as read on {value.prices_read_on}: {prices}"),
+        wrapped(f"Dollars a minute, as read on {value.prices_read_on}: {prices}"),
     )
 
 
@@ -224,16 +224,16 @@ def _advice(advice: Sequence[Advice], is_many: bool) -> Iterator[str]:
         place = " ".join(
             filter(None, [each.repo * is_many, each.path and each.path + (f":{each.line}" if each.line else "")])
         )
-        yield from _wrapped(f"{place}: {each.message}" if place else each.message, "  - ")
+        yield from wrapped(f"{place}: {each.message}" if place else each.message, "  - ")
 
 
-def _missing(gaps: Sequence[Gap], is_many: bool) -> Iterator[str]:
+def missing(gaps: Sequence[Gap], is_many: bool) -> Iterator[str]:
     yield from ["Missing"] * bool(gaps)
     for gap in gaps:
-        yield from _wrapped(f"{gap.repo}: {gap.message}" if is_many and gap.repo else gap.message, "  - ")
+        yield from wrapped(f"{gap.repo}: {gap.message}" if is_many and gap.repo else gap.message, "  - ")
 
 
-def _wrapped(text: str, mark: str = "") -> list[str]:
+def wrapped(text: str, mark: str = "") -> list[str]:
     indents = {"initial_indent": mark, "subsequent_indent": " " * len(mark)}
     return textwrap.wrap(text, _WIDTH, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 
@@ -242,5 +242,5 @@ def _indented(rows: Iterable[Sequence[str]]) -> list[str]:
     return table(("", *row) for row in rows)
 
 
-def _sections(*sections: Iterable[str]) -> str:
+def sections(*sections: Iterable[str]) -> str:
     return "\n\n".join(filter(None, ("\n".join(lines) for lines in sections)))

@@ -7,9 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 from keyrun.forge.clients import split_url
 from keyrun.insights.direct import Direct
+from keyrun.insights.placement.values import Placements, Preview, Wanted
 from keyrun.insights.settings import CostSettings, ShownSettings
 from keyrun.insights.values import Asked, ChangeVerdict, Costs, Overview, Rerun, Scope, Shown
-from keyrun.model.errors import UsageError
+from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.observer import Observer
 from keyrun.model.plain import plain, revive
 from keyrun.remote.client import Client
@@ -28,6 +29,10 @@ class Source(Protocol):
     def verdict(self, repo: str | None, asked: Asked) -> ChangeVerdict: ...
 
     def rerun(self, repo: str | None, asked: Asked, *, is_dry: bool) -> Rerun: ...
+
+    def placements(self, repo: str | None) -> Placements: ...
+
+    def preview(self, repo: str | None, wanted: Wanted) -> Preview: ...
 
     def settings(self) -> ShownSettings: ...
 
@@ -50,6 +55,12 @@ class Served:
 
     def rerun(self, repo: str | None, asked: Asked, *, is_dry: bool) -> Rerun:
         return self._call(Rerun, "POST", "rerun", json={"repo": repo, "dry_run": is_dry, **asked._asdict()})
+
+    def placements(self, repo: str | None) -> Placements:
+        return self._call(Placements, "GET", "placement", query={"repo": repo})
+
+    def preview(self, repo: str | None, wanted: Wanted) -> Preview:
+        return self._call(Preview, "POST", "placement/preview", json={"repo": repo, **wanted._asdict()})
 
     def settings(self) -> ShownSettings:
         return self._call(ShownSettings, "GET", "settings")
@@ -74,7 +85,7 @@ def ask(
     """`question` is given the repository's name as that source knows it."""
     unknown = None
     if os.environ.get("KEYRUN_SERVER") and not is_direct:
-        name = repo or (None if is_all else os.environ.get("KEYRUN_REPO") or _of_remote(folder))
+        name = repo if is_all else name_on_server(folder, repo)
         try:
             return question(Served(Client.from_environment), name)
         except UsageError as error:
@@ -85,6 +96,22 @@ def ask(
         return question(Direct(folder, observer), repo)
     except UsageError as error:
         raise unknown if unknown and error.code in ("no_token", "unknown_repository") else error from None
+
+
+def name_on_server(folder: str, given: str | None) -> str | None:
+    return given or os.environ.get("KEYRUN_REPO") or _of_remote(folder)
+
+
+def heard_runners(observer: Observer) -> set[str] | None:
+    """Those that the server's heartbeats list. None if there is no server to ask."""
+    if not os.environ.get("KEYRUN_SERVER"):
+        return None
+    try:
+        machines = Served(Client.from_environment).overview(Scope(None, True, 1), "failed", 0).machines
+    except KeyrunError as error:
+        observer.warning(f"keyrun's runners are told by their names alone: {error.message}")
+        return None
+    return {runner.name for machine in machines for runner in machine.runners}
 
 
 def _of_remote(folder: str) -> str | None:

@@ -31,8 +31,8 @@ class Login:
         self._is_hosted = is_hosted(parts.hostname or "")
         self.host = parts.netloc.lower().removeprefix("api.") if self._is_hosted else parts.netloc.lower()
 
-    def open(self) -> Api:
-        return Api(self.api_url, Token(self.api_url, self._token(), quotas_of(self.api_url)))
+    def open(self, token: str | None = None) -> Api:
+        return Api(self.api_url, Token(self.api_url, token or self.token(), quotas_of(self.api_url)))
 
     def slug(self, given: str | None, remotes: Iterable[str]) -> str | None:
         """OWNER/NAME, from that or an address, or else from the first remote that is on this GitHub."""
@@ -47,13 +47,19 @@ class Login:
             "unknown_repository", f'"{given[:200].rpartition("@")[2]}" is no repository on {self.host}', hint
         )
 
+    def required_slug(self, given: str | None, remotes: Iterable[str]) -> str:
+        if slug := self.slug(given, remotes):
+            return slug
+        message = f"no repository is named, and this folder has no remote on {self.host}"
+        raise UsageError("unknown_repository", message, "Give --repo OWNER/NAME.")
+
     def _slug_of(self, address: str) -> str | None:
         if not (parts := split_url(address)):
             return None
         site = urlsplit(parts[0])
         return parts[1] if site.hostname == urlsplit(f"//{self.host}").hostname and not site.path else None
 
-    def _token(self) -> str:
+    def token(self) -> str:
         names = ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN") * (not self._is_hosted) + (
             "GH_TOKEN",
             "GITHUB_TOKEN",

@@ -16,14 +16,15 @@ from keyrun.insights.change import Change, fetch_change
 from keyrun.insights.costs import costs
 from keyrun.insights.fetching import Manners
 from keyrun.insights.overview import overview
+from keyrun.insights.placement import preview, variable
+from keyrun.insights.placement.values import Placements, Preview, Wanted
 from keyrun.insights.records import DAY_S, Watched
 from keyrun.insights.rerun import rerun
 from keyrun.insights.settings import CostSettings, ShownSettings
 from keyrun.insights.sync import is_due, sync
-from keyrun.insights.values import Asked, ChangeVerdict, Costs, Gap, Overview, Report, Rerun, Scope, Shown
+from keyrun.insights.values import COST_DAYS, Asked, ChangeVerdict, Costs, Gap, Overview, Report, Rerun, Scope, Shown
 from keyrun.insights.verdict import verdict_of
 from keyrun.local.session import in_store
-from keyrun.model.errors import UsageError
 from keyrun.model.observer import Observer
 from keyrun.remote.naming import remote_addresses
 
@@ -61,6 +62,18 @@ class Direct:
     def rerun(self, repo: str | None, asked: Asked, *, is_dry: bool) -> Rerun:
         return self._about(repo, asked, lambda a, change: rerun(a, change, a.slug, is_dry=is_dry, may_deploy=True))
 
+    def placements(self, repo: str | None) -> Placements:
+        return self._placing(repo, preview.show)
+
+    def preview(self, repo: str | None, wanted: Wanted) -> Preview:
+        wanted = variable.checked(wanted)
+
+        def previewed(db: Records, actions: Actions, watched: Watched, manners: Manners) -> Preview:
+            others = [Watched(each, each) for each in records.sources(db)]
+            return preview.Previewer(db, actions, watched, manners).wanted(wanted, others)
+
+        return self._placing(repo, previewed)
+
     def settings(self) -> ShownSettings:
         return in_store(self._observer, lambda store: cost_settings.show(store.db))
 
@@ -72,6 +85,18 @@ class Direct:
         with closing(self._login.open()) as api:
             actions = Actions(api, self._login.api_url, slug)
             return operation(actions, in_store(self._observer, lambda s: fetch_change(s.db, actions, asked, manners)))
+
+    def _placing(self, repo: str | None, operation: Callable[[Records, Actions, Watched, Manners], T]) -> T:
+        slug, manners = self._slug(repo), Manners(self._observer, _LONGEST_WAIT_S)
+
+        def synced(db: Records) -> T:
+            if is_due(db, actions.source, since := time.time() - COST_DAYS * DAY_S):
+                sync(db, actions, since, manners._replace(reserve=_RESERVE))
+            return operation(db, actions, Watched(slug, actions.source), manners)
+
+        with closing(self._login.open()) as api:
+            actions = Actions(api, self._login.api_url, slug)
+            return in_store(self._observer, lambda store: synced(store.db))
 
     def _report(self, scope: Scope, make: Callable[[Records, Sequence[Watched], float], R]) -> R:
         slug = self._login.slug(scope.repo, remote_addresses(self._folder)) if scope.is_all else self._slug(scope.repo)
@@ -97,7 +122,4 @@ class Direct:
             return in_store(self._observer, lambda store: synced(store.db))
 
     def _slug(self, given: str | None) -> str:
-        if slug := self._login.slug(given, remote_addresses(self._folder)):
-            return slug
-        message = f"no repository is named, and this folder has no remote on {self._login.host}"
-        raise UsageError("unknown_repository", message, "Give --repo OWNER/NAME.")
+        return self._login.required_slug(given, remote_addresses(self._folder))

@@ -13,6 +13,11 @@ def printable(text: str) -> str:
     return _ESCAPES.sub("", text)
 
 
+def field_text(text: str) -> str:
+    """As a server takes a name: one short line, never empty."""
+    return " ".join(escaped(text).split())[:200] or "unnamed"
+
+
 def escaped(text: str) -> str:
     """For a page: controls, the marks that reorder text, and bytes that are not UTF-8, each spelled out."""
     return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,20 +21,26 @@ class Cgroups(NamedTuple):
     pids: str
 
 
-def candidates(mount: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> list[Cgroups]:
-    """Places that look usable. Only moving a process in shows that one is."""
-    own: dict[str, str] = {}
+def groups_in(membership: str) -> dict[str, str]:
+    """A process's group under each controller. Version 2's is under none."""
+    groups: dict[str, str] = {}
     with suppress(OSError), open(membership) as lines:
         for line in lines:
             _, controllers, path = line.rstrip("\n").split(":", 2)
-            own |= dict.fromkeys(controllers.split(","), path.rstrip("/"))
+            groups |= dict.fromkeys(controllers.split(","), path.rstrip("/"))
+    return groups
+
+
+def candidates(mount: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> list[Cgroups]:
+    """Places that look usable. Only moving a process in shows that one is."""
+    own = groups_in(membership)
     found = []
     if "memory" in own and "pids" in own:
         found.append(Cgroups(1, f"{mount}/memory{own['memory']}", f"{mount}/pids{own['pids']}"))
     elif "" in own:
         # A group with processes in it cannot hand controllers down, so ours go beside it.
         for folder in dict.fromkeys((mount + own[""], mount + own[""].rpartition("/")[0])):
-            if {"memory", "pids"} <= set(_read(f"{folder}/cgroup.subtree_control").split()):
+            if {"memory", "pids"} <= set(read_file(f"{folder}/cgroup.subtree_control").split()):
                 found.append(Cgroups(2, folder, folder))
     return [place for place in found if os.access(place.memory, os.W_OK) and os.access(place.pids, os.W_OK)]
 
@@ -42,7 +49,7 @@ def remove_abandoned(place: Cgroups) -> None:
     """Removes the empty groups that a killed keyrun left."""
     for folder in {place.memory, place.pids}:
         for name in os.listdir(folder):
-            if name.startswith(_PREFIX) and not os.path.exists(f"/proc/{name.split('-')[1]}"):
+            if (made := re.match(rf"{_PREFIX}(\d+)-", name)) and not os.path.exists(f"/proc/{made[1]}"):
                 with suppress(OSError):
                     os.rmdir(f"{folder}/{name}")
 
@@ -77,24 +84,24 @@ class Cgroup:
 
     def finish(self) -> Usage:
         events = self._events()
-        peak = int(_read(f"{self._memory}/memory.{'max_usage_in_bytes' if self._version == 1 else 'peak'}") or 0)
+        peak = int(read_file(f"{self._memory}/memory.{'max_usage_in_bytes' if self._version == 1 else 'peak'}") or 0)
         killed = events.get("oom_kill", 0) > 0
         at_limit = peak >= 0.95 * self._limit if self._version == 1 else events.get("oom", 0) > 0
-        refused_forks = _counters(f"{self._pids}/pids.events").get("max", 0)
+        refused_forks = counters(f"{self._pids}/pids.events").get("max", 0)
         for folder in {self._memory, self._pids}:
             with suppress(OSError):
                 os.rmdir(folder)
         return Usage(peak, killed and at_limit, refused_forks > 0, killed and not at_limit)
 
     def _events(self) -> dict[str, int]:
-        return _counters(f"{self._memory}/memory.{'oom_control' if self._version == 1 else 'events'}")
+        return counters(f"{self._memory}/memory.{'oom_control' if self._version == 1 else 'events'}")
 
 
-def _counters(path: str) -> dict[str, int]:
-    return {name: int(count) for name, count in map(str.split, _read(path).splitlines())}
+def counters(path: str) -> dict[str, int]:
+    return {name: int(count) for name, count in map(str.split, read_file(path).splitlines())}
 
 
-def _read(path: str) -> str:
+def read_file(path: str) -> str:
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as stream:
         return stream.read(4096).decode()
     return ""

@@ -31,6 +31,19 @@ class Limiter(Protocol):
         """Called once, when every process is gone."""
 
 
+class Inherited:
+    def __init__(self) -> None:
+        self.enforced: dict[str, str] = {}
+
+    def admit(self, pid: int) -> None: ...
+
+    def is_exceeded(self) -> bool:
+        return False
+
+    def finish(self) -> Usage:
+        return Usage(0, False, False)
+
+
 def _limit_processes(pid: int) -> bool:
     try:
         resource.prlimit(pid, resource.RLIMIT_NPROC, (MAX_PROCESSES, MAX_PROCESSES))

@@ -13,7 +13,7 @@ from keyrun.model.files import path_bytes
 from keyrun.sandbox.cgroups import Cgroup, Cgroups
 from keyrun.sandbox.gpus import Driver, gpu_access, host_driver
 from keyrun.sandbox.launcher import Launcher, sandbox_owner
-from keyrun.sandbox.limits import Limiter, Watcher
+from keyrun.sandbox.limits import Inherited, Limiter, Watcher
 from keyrun.sandbox.process import SandboxProcess
 from keyrun.sandbox.protocol import NOT_FOUND, Job, Outcome
 from keyrun.sandbox.supervisor import TICK_S, Supervisor
@@ -92,6 +92,8 @@ class Namespaces:
         self._launcher.close()
 
     def _limiter(self, job: Job) -> Limiter:
+        if job.memory is None:
+            return Inherited()
         return Cgroup(self.cgroups, job.memory) if self.cgroups else Watcher(job.memory)
 
     def _start(self, job: Job, *flags: str, **streams: Any) -> SandboxProcess:
@@ -106,7 +108,8 @@ class Namespaces:
             argv += ["--ro-bind", reachable(job.toolchain), contract.TOOLCHAIN]
         if job.network:
             argv += ["--share-net", *_host_network_files(job, reachable)]
-        argv += ["--proc", "/proc", "--dev", "/dev", "--perms", "1777", "--size", str(job.memory), "--tmpfs", "/tmp"]
+        size = [] if job.memory is None else ["--size", str(job.memory)]
+        argv += ["--proc", "/proc", "--dev", "/dev", "--perms", "1777", *size, "--tmpfs", "/tmp"]
         argv += ["--dir", contract.HOME]
         for path in job.host_mounts:
             real = os.path.realpath(path)

@@ -50,7 +50,8 @@ class Job:
     host_mounts: Sequence[str]
     network: bool
     timeout_s: float
-    memory: int
+    memory: int | None
+    """With none, only our own limits hold, and the kernel kills one process and not the job."""
     mounts: Sequence[Mount] = ()
     listener: Listener | None = None
     gpus: Sequence[int] = ()
