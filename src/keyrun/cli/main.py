@@ -36,6 +36,7 @@ def _dispatch(args: Sequence[str]) -> int:
         admin_commands,
         diagnose_commands,
         machine_commands,
+        placement_commands,
         runner_commands,
         server_commands,
     )

@@ -17,6 +17,7 @@ from keyrun.model.plain import plain_error
 
 LOG_PAGE = 16_000
 FAILURE_LISTS = ("failures", "pre_existing", "flaky")
+_ACTING = ("ci_run", "ci_rerun", "ci_request_placement", "ci_run_placement")
 
 Targets = Annotated[list[str] | None, Field(description="Tasks, checks or patterns such as test:*. Default: all.")]
 Rev = Annotated[str | None, Field(description="A commit, in place of the working tree.")]
@@ -53,14 +54,15 @@ class _Server(MCPServer):
         return _error(UsageError("usage", f"{name}: {problems[0]}", f"It takes: {', '.join(known[name])}."))
 
 
-def make_server(tools: object, on_actions: object, instructions: str) -> MCPServer:
+def make_server(tools: object, on_actions: object, on_placement: object, instructions: str) -> MCPServer:
     server = _Server("keyrun", instructions=instructions, version=version("keyrun"), log_level="WARNING")
     for holder, names in (
         (tools, ("ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget")),
         (on_actions, ("ci_verdict", "ci_rerun", "ci_overview", "ci_costs")),
+        (on_placement, ("ci_placement", "ci_request_placement", "ci_run_placement")),
     ):
         for name in names:
-            hints = ToolAnnotations(read_only_hint=name not in ("ci_run", "ci_rerun"), destructive_hint=False)
+            hints = ToolAnnotations(read_only_hint=name not in _ACTING, destructive_hint=name == "ci_run_placement")
             server.add_tool(getattr(holder, name), annotations=hints)
     return server
 

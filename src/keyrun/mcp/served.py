@@ -14,7 +14,7 @@ from starlette.applications import Starlette
 
 from keyrun.client.insights import Served
 from keyrun.local.logs import UNTRUSTED
-from keyrun.mcp.actions import ON_ACTIONS, ActionsTools
+from keyrun.mcp.actions import ON_ACTIONS, ActionsTools, Question
 from keyrun.mcp.common import (
     FAILURE_LISTS,
     LOG_PAGE,
@@ -35,6 +35,7 @@ from keyrun.mcp.common import (
     paged_tasks,
 )
 from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
+from keyrun.mcp.placement import PlacementTools
 from keyrun.model.errors import UsageError
 from keyrun.remote.client import Client
 from keyrun.remote.naming import repository_name
@@ -209,8 +210,11 @@ def served_app(own_url: str) -> Starlette:
     def connect(context: Context) -> Client:
         return Client(own_url, (context.headers or {}).get("authorization", "").partition(" ")[2], is_direct=True)
 
+    def ask(context: Context, repo: str | None, question: Question, _: bool) -> object:
+        return question(Served(lambda: connect(context)), repo)
+
     # A bearer token is needed for every request, which a page in a browser cannot borrow.
     any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
-    on_actions = ActionsTools(lambda context, repo, question, _: question(Served(lambda: connect(context)), repo))
-    server = make_server(ServedTools(connect), on_actions, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
+    on_placement = PlacementTools(ask, connect, lambda repo: repo)
+    server = make_server(ServedTools(connect), ActionsTools(ask), on_placement, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
     return server.streamable_http_app(stateless_http=True, json_response=True, transport_security=any_host)

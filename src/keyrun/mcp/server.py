@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import Annotated, Any, NoReturn
 
 import anyio
@@ -14,7 +15,7 @@ from mcp.types import CallToolResult
 from pydantic import Field
 
 from keyrun.client import preflight
-from keyrun.client.insights import ask
+from keyrun.client.insights import ask, name_on_server
 from keyrun.local.background import BackgroundRun
 from keyrun.local.explain import explain
 from keyrun.local.failures import failed_log, failures
@@ -23,7 +24,7 @@ from keyrun.local.logs import UNTRUSTED, Lines, log_page
 from keyrun.local.plan import plan
 from keyrun.local.run import run as start_run
 from keyrun.local.session import Session, in_session
-from keyrun.mcp.actions import ON_ACTIONS, ActionsTools
+from keyrun.mcp.actions import ON_ACTIONS, ActionsTools, Question
 from keyrun.mcp.common import (
     FAILURE_LISTS,
     LOG_PAGE,
@@ -44,6 +45,7 @@ from keyrun.mcp.common import (
     paged_tasks,
 )
 from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
+from keyrun.mcp.placement import PlacementTools
 from keyrun.mcp.served import ServedTools
 from keyrun.model.observer import Observer
 from keyrun.model.plain import plain
@@ -262,8 +264,12 @@ def serve(folder: str) -> None:
     signal.signal(signal.SIGINT, _interrupt)
     stop_ignoring_signals()  # only the main thread can, and runs are on others
     tools = _Tools(folder)
-    on_actions = ActionsTools(lambda _, repo, question, is_all: ask(folder, Observer(), repo, question, is_all=is_all))
-    server = make_server(tools, on_actions, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
+
+    def asking(_: Context, repo: str | None, question: Question, is_all: bool) -> object:
+        return ask(folder, Observer(), repo, question, is_all=is_all)
+
+    on_placement = PlacementTools(asking, lambda _: Client.from_environment(), partial(name_on_server, folder))
+    server = make_server(tools, ActionsTools(asking), on_placement, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
     try:
         with suppress(KeyboardInterrupt):
             server.run()
