@@ -184,6 +184,7 @@ def heartbeat(once: bool, dry_run: bool, host: str | None, as_json: bool) -> Non
     from keyrun.machines.readings import this_host
 
     if not (once or dry_run):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # being stopped is no error
         beat_for_ever(this_host(host), _Log(sys.stderr))
     beat = take_heartbeat(this_host(host))
     if not dry_run:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keyrun.forge import fields
-from keyrun.forge.actions import ADMINISTRATION, PAGE
+from keyrun.forge.actions import ADMINISTRATION
 from keyrun.forge.http import Api, Refused
 
 MANAGING = "Administration (write)"
@@ -61,13 +61,6 @@ class Runners:
                 raise
             return refusal.status == 404
         return True
-
-    def names(self) -> dict[int, str]:
-        def read(body: object) -> tuple[int, str]:
-            return fields.number(body, "id"), fields.text(body, "name")
-
-        path = f"{self._path}/runners?per_page={PAGE}&page=1"
-        return dict(self._api.pages(path, read, needs=ADMINISTRATION, within="runners"))
 
     def private_forks(self) -> PrivateForks:
         def read(body: object) -> PrivateForks:

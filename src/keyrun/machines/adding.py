@@ -130,7 +130,9 @@ def _install(steps: Steps, wanted: Wanted, cap: str, login: Login, token: Creden
         steps.delete(token_copy(wanted))
     for name in changed:
         steps.write(f"{UNITS}/{name}", texts[name])
-    steps.run("systemctl", *steps.in_root, "enable", *texts)  # which also has systemd read them again
+    if changed and steps.is_live:
+        steps.run("systemctl", "daemon-reload")
+    steps.run("systemctl", *steps.in_root, "enable", *texts)
     for name in texts if steps.is_live else ():
         hint = f"`sudo journalctl -u {name}` says why. It tries again each minute, until `keyrun runner remove`."
         steps.run("systemctl", "restart" if name in changed else "start", name, hint=hint)

@@ -17,6 +17,7 @@ from keyrun.insights.runner_names import new_name
 from keyrun.machines.inner_hooks import metered
 from keyrun.machines.job_sandbox import JobSandbox
 from keyrun.machines.key import find_key
+from keyrun.machines.memory_group import MemoryGroup
 from keyrun.machines.meter import Meter, Subject
 from keyrun.machines.releases import current_release, install_release
 from keyrun.machines.secret_files import read_secret, service_token
@@ -48,6 +49,8 @@ def serve(
         api = cleanup.enter_context(closing(login.open(token)))
         sandbox = JobSandbox(f"{folder}/jobs", f"{folder}/releases", settings.cache, wanted.mounts, observer)
         cleanup.callback(sandbox.close)
+        if not ((group := MemoryGroup.of(os.getpid())) and group.cap()):
+            observer.warning("no memory cap is in force, so a job can take all of this machine's memory")
         actions, runners = Actions(api, login.api_url, wanted.repo), Runners(api, wanted.repo)
         service = _Service(wanted, folder, actions, runners, sandbox, observer, stopping)
         while not stopping.is_set():

@@ -63,7 +63,7 @@ LimitNOFILE=65536"""
 
 
 def heartbeat_unit(host: str, server: str, key: Credential) -> str:
-    service = "MemoryMax=256M\nRestrictNamespaces=yes\nProtectKernelTunables=yes\nSuccessExitStatus=130"
+    service = "MemoryMax=256M\nRestrictNamespaces=yes\nProtectKernelTunables=yes"
     return _unit("keyrun heartbeat", ["heartbeat", "--host", host], service, {"KEYRUN_SERVER": server}, [key], ())
 
 
