@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from keyrun.machines import program
 from keyrun.machines.adding import plan_add
 from keyrun.machines.platforms import with_systemd
 from keyrun.machines.steps import Steps, carry_out
@@ -181,6 +182,13 @@ def test_wsl_conf_keeps_all_else(old, new):
     assert with_systemd(old) == with_systemd(new) == new
 
 
+def test_selinux_is_warned_of_when_keyrun_is_in_a_home(machine, plan_for, monkeypatch):
+    machine.write({machine.root / "sys/fs/selinux/enforce": "1"})
+    for folder, is_warned in (("/opt/keyrun", False), ("/home/me/.local", True)):
+        monkeypatch.setattr(program, "folders", lambda folder=folder: [folder])
+        assert ("SELinux" in str(plan_for("linux").setup.warnings)) == is_warned
+
+
 def test_on_macos_it_only_prints_the_steps(machine, plan_for):
     setup, steps = plan_for("macos")
     said = "\n".join(setup.next_steps)
@@ -192,11 +200,11 @@ def test_on_macos_it_only_prints_the_steps(machine, plan_for):
 
 
 def test_on_windows_it_points_to_wsl2_without_a_posix_module(machine):
-    program = """import sys, click, subprocess, threading
+    script = """import sys, click, subprocess, threading
 sys.platform = "win32"
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
 from keyrun.cli.main import main
 main()"""
-    machine.command = [sys.executable, "-c", program]
+    machine.command = [sys.executable, "-c", script]
     done = finish(machine.start("runner", "add", "--repo", SLUG, "--json"), 2)
     assert "wsl --install" in json.loads(done.stdout)["error"]["hint"]

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +58,21 @@ def test_an_env_file_that_cannot_be_joined_is_left_alone(hooks, machine, tmp_pat
     assert machine.error("runner", "hooks", "install", "--dir", ".")["code"] == "no_runner"
     machine.write({"a runner/bin/Runner.Listener": ""})
     assert "has a space" in machine.error("runner", "hooks", "install", "--dir", "a runner")["message"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root could be misled so")
+def test_root_writes_only_what_the_runners_user_could(machine):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        machine.write({folder / "runner/bin/Runner.Listener": "", folder / "roots": "A=1\n"})
+        os.chown(folder / "runner", 1234, 1234)
+        (folder / "runner/.env").symlink_to(folder / "roots")
+        install = "runner", "hooks", "install", "--dir", folder / "runner"
+        assert machine.error(*install, status=3)["code"] == "cannot_write"
+        assert ((folder / "roots").read_text(), (folder / "roots").stat().st_uid) == ("A=1\n", 0)
+        (folder / "runner/.env").unlink()
+        assert Path(machine.json(*install)["env_file"]).stat().st_uid == 1234
 
 
 V1 = {

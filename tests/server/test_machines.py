@@ -13,7 +13,7 @@ from tests.support.github import github
 from tests.support.github_actions import EXIT_1, Job, ago, failed
 from tests.support.health import GIB, MIB, heartbeat, job_report
 from tests.support.insights import SLUG, codes, only, pytest_log
-from tests.support.machine import HEARTBEAT, Machine, awaited, memory_cap, running
+from tests.support.machine import ADD_KEY, HEARTBEAT, KEYCTL, Machine, awaited, memory_cap, running
 from tests.support.prepare import RUNNER
 from tests.support.repo import processes_with, wait_until
 from tests.support.services import free_port
@@ -22,6 +22,7 @@ pytestmark = pytest.mark.machines
 
 CAP = 768 * MIB
 HOG = "python3 -c 'kept = [b\"x\" * (1 << 24) for _ in range({})]; import time; time.sleep(1)'"
+SYSCALL = "python3 -c 'import ctypes, sys; sys.exit(ctypes.CDLL(None).syscall({}) < 0)'"
 EXIT_137 = "Process completed with exit code 137."
 MARKUP = "<img/src=x/onerror=alert(1)>"
 
@@ -66,16 +67,21 @@ def test_the_service_gives_each_job_a_new_runner_and_sandbox_and_a_kill_for_memo
 ):
     watching, hub.release = Watching(single, hub), RUNNER.read_bytes()
     machine, marker = Machine(tmp_path, hub, **watching.env), f"left-{os.urandom(4).hex()}"
-    machine.add("--label", "gpu")
+    assert not machine.add("--label", "runner")["warnings"]
     leaves = f"""
+        find /tmp -mindepth 1 -delete; git config --global user.name me; [ ~task = "$HOME" ]; lscpu
         for place in . ~ /tmp /var/tmp /dev/shm /workspace/bin "$RUNNER_TOOL_CACHE"; do echo x >"$place/{marker}"; done
-        rm -f /tmp/.keyrun/job-started.sh; echo 'exit 1' >/tmp/.keyrun/job-started.sh
+        {SYSCALL.format(f'{ADD_KEY}, b"user", b"note", b"x", 1, -3')}
+        cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes 2>/dev/null | grep -x {CAP}
+        if echo 'exit 1' >/dev/keyrun/job-started.sh || echo 1 >/sys/fs/cgroup/memory/tasks; then exit 1; fi
         RUNNER_TRACKING_ID= setsid bash -c 'exec -a {marker} sleep 600' </dev/null >/dev/null 2>&1 &
         if touch /usr/{marker} || ls {tmp_path} || sudo true; then exit 1; fi
         if grep -saF -e {hub.token} -e {watching.key} -q /proc/[0-9]*/environ; then exit 1; fi
         echo "::error::$(id -un) $(find /workspace /tmp /dev -name {marker} | wc -l)"
         {HOG.format(8)}"""
     looks = f"""echo "::error::$(find /workspace /tmp /dev -name {marker} | wc -l) files" """
+    searches = SYSCALL.format(f'{KEYCTL}, 10, -3, b"user", b"note", 0')
+    looks = f"if {searches}; then exit 1; fi; {looks}"
     jobs = [hub.queue_job(SLUG, script) for script in (leaves, f"{looks}; {HOG.format(200)}")]
     with memory_cap(CAP) as group, closing(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as systemd:
         systemd.bind(f"\0{marker[5:]}")
@@ -107,7 +113,7 @@ def test_the_service_gives_each_job_a_new_runner_and_sandbox_and_a_kill_for_memo
     assert only(status["advice"], "memory_kills")["evidence"]["run"] == jobs[1].run.id
     assert len({each["name"] for each in hub.registrations.values()}) == 3
     assert hub.registrations[1]["labels"][:3] + hub.registrations[1]["labels"][4:] == [
-        *("keyrun-box", "self-hosted", "linux", "gpu")
+        *("keyrun-box", "self-hosted", "linux", "runner")
     ]
     assert sum(path.startswith("/releases/") for _, path, _ in hub.requests) == 1
     assert not list(machine.root.rglob("job-*")) and hub.token not in service.log.read_text()
@@ -122,9 +128,9 @@ def test_with_the_server_hanging_the_services_job_passes_and_an_idle_runner_is_d
         with machine.service(**health) as service:
             queued = hub.queue_job(SLUG, "true")
             assert awaited(service, lambda: queued.result)["conclusion"] == "succeeded"
-            hanging.close()
             awaited(service, lambda: len(hub.sessions) == 2)
-            assert f"the report on run {queued.run.id} was not taken" in service.log.read_text()
+            hanging.close()
+            awaited(service, lambda: f"the report on run {queued.run.id} was not taken" in service.log.read_text())
             service.kill()
     with machine.service() as service:
         awaited(service, lambda: len(hub.sessions) == 3)
@@ -223,7 +229,11 @@ def test_the_key_is_saved_closed_never_shown_and_good_for_nothing_else(single, h
     made = (fresh.home / "runner-key").read_bytes()
     assert files["etc/keyrun-runner/runner-key"] == made and made.decode().strip() not in str(added)
     assert single.owner.encode() not in b"".join(each for each in files.values() if isinstance(each, bytes))
+    assert "the server does not watch octo/app" in added["warnings"][0]
     assert len(fresh.add()["commands"]) == 1 and fresh.files() == files
+    fresh.env |= {"KEYRUN_HOME": str(tmp_path / "a member's"), "KEYRUN_TOKEN": single.token("member")}
+    assert fresh.add()["warnings"] == ["KEYRUN_TOKEN is not an admin's, so no health key can be made with it."]
+    assert fresh.files() == files
     verify = ["systemd-analyze", "verify", "--recursive-errors=no", fresh.root / "etc/systemd/system" / HEARTBEAT]
     assert subprocess.run(verify).returncode == 0
 
@@ -233,7 +243,7 @@ def test_a_kill_settles_only_its_own_job_and_only_with_a_sign_in_it(site, hub, r
 
     def judged(job, kills=1, **changes):
         run = repo.run(job, at=ago(job.wait + job.seconds))
-        watching.send("job", job_report(run=run.id, oom_kills=kills) | changes)
+        watching.send("job", job_report(run=run.id, oom_kills=kills, seconds=job.seconds) | changes)
         found = watching.verdict(run)
         return found["verdict"] + "?" * (not found["is_certain"]), found["cause"]
 
@@ -241,23 +251,37 @@ def test_a_kill_settles_only_its_own_job_and_only_with_a_sign_in_it(site, hub, r
         return failed(log=log, said=[said], runner="box-1", **{"seconds": 600} | fields)
 
     certain, unproven = ("machine", "out_of_memory"), ("machine?", "killed")
-    assert judged(ended()) == judged(ended(EXIT_1, "gcc: fatal error: Killed signal terminated cc1")) == certain
+    assert judged(ended()) == certain
+    assert judged(ended(EXIT_1, "gcc: fatal error: Killed signal terminated cc1")) == ("machine?", "out_of_memory")
+    went_on = failed(log=pytest_log(), said=[EXIT_137, EXIT_1], runner="box-1")
+    assert judged(went_on) == ("code?", "failed")
     assert judged(ended("The self-hosted runner lost communication with the server.")) == certain
     assert judged(ended(EXIT_1)) == judged(ended(log=pytest_log())) == ("machine?", "out_of_memory")
     assert judged(ended(EXIT_1, pytest_log())) == ("code?", "failed")
     assert judged(Job(runner="box-1")) == ("passed", "passed")
     superseded = Job("test", "cancelled", ("Canceling since a higher priority waiting request exists",), runner="box-1")
     assert judged(superseded) == ("canceled", "superseded")
-    for other in ({"kills": 0}, {"kills": None}, {"runner": "box-2"}, {"attempt": 2}, {"seconds": 4000}):
+    for other in (
+        {"kills": 0},
+        {"kills": None},
+        {"runner": "box-2"},
+        {"attempt": 2},
+        {"seconds": 4000},
+        {"seconds": 60},
+    ):
         assert judged(ended(), **other) == unproven, other
 
     run = repo.run(ended(EXIT_1, name="first"), ended(name="second", after=610), at=ago(1215))
-    watching.send("job", job_report(run=run.id, oom_kills=1, seconds=590))
+    watching.send("job", job_report(run=run.id, oom_kills=1, seconds=590, job="second"))
     jobs = site.api("GET", "/actions/verdict", repo=watching.name, run=run.id)["jobs"]
     assert [(j["name"], j["verdict"], j["is_certain"]) for j in jobs] == [
         ("first", "code", True),
         ("second", "machine", True),
     ]
+    late = repo.run(ended(name="first"), ended(EXIT_1, name="second", after=610), at=ago(1215))
+    watching.send("job", job_report(run=late.id, oom_kills=1, seconds=590, job="first"))  # by a clock that is ahead
+    jobs = site.api("GET", "/actions/verdict", repo=watching.name, run=late.id)["jobs"]
+    assert [(job["name"], job["cause"]) for job in jobs] == [("second", "failed"), ("first", "killed")]
     stranger = site.token("health", repositories=["another"])
     assert site.api("POST", "/health/job", stranger, 404, job_report())["error"]["code"] == "unknown_repository"
 
@@ -307,6 +331,8 @@ def test_status_shows_machines_and_advises_on_them(single, hub, repo, tmp_path):
     shell = Machine(tmp_path, hub, KEYRUN_SERVER=single.url, KEYRUN_TOKEN=single.owner)
     audit = shell.json("runner", "audit", "--repo", SLUG)
     assert [runner["origin"] for runner in audit["runners"]] == ["keyrun", "unconfirmed"]
+    watching.send("heartbeat", heartbeat("pc", "elsewhere", installation="another"))
+    assert only(watching.status()["advice"], "same_host_name")["evidence"] == {"machine": "pc", "machines": 2}
     text = " ".join(shell.keyrun("runner", "status", "--repo", watching.name).text.split())
     assert "small reporting 4 GiB of 16 GiB 0 B 0.5 on 4 1 GiB" in text and "r 95 B of 100 B 2" in text
 

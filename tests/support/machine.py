@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from tests.support.repo import Repo, clean_env, wait_until
 
 UNITS = "etc/systemd/system"
 UNIT, HEARTBEAT = "keyrun-runner-octo.app-1.service", "keyrun-heartbeat.service"
+KEYCTL, ADD_KEY = {"x86_64": (250, 248), "aarch64": (219, 217)}[os.uname().machine]
+_JOIN = f"import ctypes, os, sys; ctypes.CDLL(None).syscall({KEYCTL}, 1, None); os.execv(sys.argv[1], sys.argv[1:])"
+WITH_KEYRING = [sys.executable, "-c", _JOIN]
 
 
 class Machine(Repo):
@@ -46,6 +50,8 @@ class Machine(Repo):
         for name, _, path in (each.partition(":") for each in self.settings("LoadCredential", unit)):
             shutil.copy(path if path.startswith(str(self.path)) else f"{self.root}{path}", credentials / name)
         env = dict(shlex.split(each)[0].split("=", 1) for each in self.settings("Environment", unit))
+        for path in (each for each in self.settings("EnvironmentFile", unit) if not each.startswith("-")):
+            env |= dict(each.split("=", 1) for each in shlex.split(Path(f"{self.root}{path}").read_text(), True))
         env |= {"KEYRUN_HOME": f"{self.root}{env.get('KEYRUN_HOME', '/none')}", "XDG_CACHE_HOME": str(CACHE)}
         env |= {"CREDENTIALS_DIRECTORY": str(credentials), "PATH": os.defpath} | more
         return running(shlex.split(*self.settings("ExecStart", unit)), env, self.path / f"{unit}.log", group)
@@ -53,10 +59,13 @@ class Machine(Repo):
 
 @contextmanager
 def running(command, env, log, group=None, cwd="/"):
+    """With a session keyring, which systemd gives each service."""
     entering = ["sh", "-c", 'echo $$ >"$0/cgroup.procs" && exec "$@"', group] if group else []
     with log.open("wb") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen([*entering, *command], env=env, cwd=cwd, start_new_session=True, **streams)
+        process = subprocess.Popen(
+            [*entering, *WITH_KEYRING, *command], env=env, cwd=cwd, start_new_session=True, **streams
+        )
     process.log = log
     try:
         yield process
@@ -77,7 +86,7 @@ def awaited(process, condition):
 
 @contextmanager
 def memory_cap(size):
-    """A real cgroup, as systemd makes for MemoryMax and MemorySwapMax=0."""
+    """A real cgroup, with a cap and no swap."""
     if not (places := candidates()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("this user may make no cgroup")
     folder = Path(places[0].memory, f"runner-{os.urandom(4).hex()}.service")

@@ -17,9 +17,13 @@ def take_heartbeat(hub: Hub, key: Caller, heartbeat: Heartbeat) -> None:
 
 
 def take_report(hub: Hub, key: Caller, report: JobReport) -> None:
-    named = (repo for repo in on_github(hub, key) if (repo.slug or "").lower() == report.repo.lower())
-    if not (repo := next(named, None)):
-        message = f"this server does not watch {report.repo}, or this key is for other repositories"
-        raise UsageError("unknown_repository", message, "Add it with `keyrun repo add --insights-only`.")
+    source = source_for(hub, key, report.repo)
     with hub.db.transaction():
-        health_records.keep_report(hub.db, key.id, source_of(repo.api_url or "", report.repo), report, time.time())
+        health_records.keep_report(hub.db, key.id, source, report, time.time())
+
+
+def source_for(hub: Hub, key: Caller, slug: str) -> str:
+    if repo := next((repo for repo in on_github(hub, key) if (repo.slug or "").lower() == slug.lower()), None):
+        return source_of(repo.api_url or "", slug)
+    message = f"the server does not watch {slug}, or the health key is for other repositories"
+    raise UsageError("unknown_repository", message, "Add it with `keyrun repo add --insights-only`.")

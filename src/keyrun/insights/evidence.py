@@ -181,20 +181,21 @@ class _Case:
         return Judgement("code", "failed", reason, True, tuple(self.texts[-3:]))
 
     def _reported_kills(self) -> Judgement | None:
-        """A job can outlive a kill, and then fail by itself. So it takes a sign in the job to be sure."""
+        """A job can outlive a kill, and then fail by itself. So it is sure only if the job ended by one."""
         if not (kills := self.evidence.kills):
             return None
-        loss, line = self._first("machine", phrases.LOSSES), self._alarm("killed") or self._alarm("out_of_memory")
-        signs = [self.exits["137"]] if "137" in self.exits and not self.is_canceled else []
-        signs += [*(loss.evidence if loss else ()), *([f"log: {line}"] if line else [])]
-        found = Judgement("machine", "out_of_memory", str(kills), True, (f"hooks: {kills}", *signs))
-        if signs:
-            return found.doubted("but tests failed too, maybe by themselves") if self.tests_failed else found
-        if self.is_canceled:
+        loss, line = self._first("machine", phrases.LOSSES), self._alarm("killed")
+        endings = [self.exits["137"]] if "137" in self.exits and not self.is_canceled else []
+        endings += loss.evidence if loss else ()
+        shown = f"hooks: {kills}", *endings, *([f"log: {line}"] if line else [])
+        found = Judgement("machine", "out_of_memory", str(kills), True, shown)
+        if endings and not self.has_own_exit:
+            return found.doubted("but its log has other errors too") if self.evidence.shows_a_bug else found
+        if self.is_canceled and not endings:
             return None
-        if self.evidence.shows_a_bug:
-            return self._code().doubted(f"but meanwhile {kills}", *found.evidence)
-        return found.doubted("the job itself shows no sign of it")
+        if self.evidence.shows_a_bug and not line:
+            return self._code().doubted(f"but meanwhile {kills}", *shown)
+        return found.doubted("but the job went on, and may have failed for another reason")
 
     def _loss(self) -> Judgement | None:
         if not (found := self._first("machine", phrases.LOSSES)):

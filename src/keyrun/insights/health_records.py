@@ -16,7 +16,7 @@ MAX_HOSTS, MAX_DAILY_REPORTS = 200, 20_000
 
 _DAY_S = 24 * 3600
 _SILENT_FOR_GOOD_S = 14 * _DAY_S
-_CLOCKS_DIFFER_S = 2
+_CLOCKS_DIFFER_S, _HOOK_STARTS_S = 5, 30
 
 
 class Heard(NamedTuple):
@@ -42,13 +42,17 @@ class Reported(NamedTuple):
     swapped: int
     peak_load: float
 
-    def is_about(self, job: Job) -> bool:
+    def is_about(self, job: Job, of_its_run: Sequence[Job]) -> bool:
         """A hook is not told its job's ID, and a runner may take several jobs of one run in turn."""
         if (self.run, self.attempt, self.runner) != (job.run, job.attempt, job.runner):
             return False
-        middle = (self.started_at + self.ended_at) / 2
-        is_within = job.started_at - _CLOCKS_DIFFER_S <= middle <= job.ended_at + _CLOCKS_DIFFER_S
-        return is_within or host_of(job.runner) is not None
+        if host_of(job.runner):
+            return True
+        named = [other for other in of_its_run if other.name.partition(" (")[0] == self.job]
+        set_up_at = job.started_at + (job.steps[0].seconds if job.steps else 0)
+        begins_with_it = job.started_at - _CLOCKS_DIFFER_S <= self.started_at <= set_up_at + _HOOK_STARTS_S
+        is_within = job.started_at - 1 <= (self.started_at + self.ended_at) / 2 <= job.ended_at + 1
+        return begins_with_it and is_within and (job in named or not named)
 
 
 _REPORTED = ", ".join(Reported._fields)

@@ -56,6 +56,7 @@ def machine_health(windows: Sequence[Window], now: float) -> tuple[list[MachineS
     states = [_state(name, heard[name], jobs[name], now) for name in sorted({*heard, *jobs})]
     told = {(each.code, each.evidence["machine"]) for each in advice}
     at_present = (each for state in states if state.status == "reporting" for each in _on_now(state, repos[state.name]))
+    advice += [each for name in sorted(repos) for each in _namesakes(name, heard[name], now, repos[name])]
     return states, advice + [each for each in at_present if (each.code, each.evidence["machine"]) not in told]
 
 
@@ -122,6 +123,15 @@ def _on_now(state: MachineState, repo: str) -> Iterator[Advice]:
     if state.use and state.use.disk_free < min(LOW_DISK, state.use.disk_total // 2):
         message = f"{state.name} has {format_size(state.use.disk_free)} of disk left. Free some before a job fills it."
         yield Advice("low_disk", message, numbers | {"disk_free": state.use.disk_free}, repo)
+
+
+def _namesakes(name: str, heard: list[Heard], now: float, repo: str) -> Iterator[Advice]:
+    boots = {each.heartbeat.boot for each in heard if now - each.seen_at <= SILENT_AFTER_S}
+    if len(boots) > 1:
+        message = (
+            f"{len(boots):,} machines are called {name}, and are shown as one. Give each its own name with --host."
+        )
+        yield Advice("same_host_name", message, {"machine": name, "machines": len(boots)}, repo)
 
 
 def _share_of_cap(used: int | None, cap: int | None) -> float:

@@ -179,7 +179,9 @@ class Ledger:
             query = f"SELECT {columns} FROM actions_jobs WHERE source = ?1 AND run IN ({numbers}) ORDER BY run, id"
             kills = health_records.with_kills(self.db, self._source, [run.id for run in some])
             for each in map(_examined, self._ask(query, timed_since, *(run.id for run in some))):
-                jobs[each.job.run].append(_with_kills(each, kills) if kills else each)
+                jobs[each.job.run].append(each)
+            for number in {report.run for report in kills}:
+                jobs[number] = list(_with_kills(jobs[number], kills))
             yield from ((run, jobs[run.id]) for run in some)
 
     def active_since(self, since: float, timed_since: float) -> Iterator[tuple[Run, list[Examined]]]:
@@ -215,11 +217,12 @@ class Ledger:
         return self.db.execute(query, (self._source, *values)).fetchall()
 
 
-def _with_kills(examined: Examined, reports: list[health_records.Reported]) -> Examined:
-    job, evidence = examined
-    if not evidence or not (report := next((each for each in reports if each.is_about(job)), None)):
-        return examined
-    return Examined(job, evidence._replace(kills=Kills(report.oom_kills or 0, report.memory_cap)))
+def _with_kills(examined: list[Examined], reports: list[health_records.Reported]) -> Iterator[Examined]:
+    jobs = [job for job, _ in examined]
+    for job, evidence in examined:
+        if evidence and (report := next((each for each in reports if each.is_about(job, jobs)), None)):
+            evidence = evidence._replace(kills=Kills(report.oom_kills or 0, report.memory_cap))
+        yield Examined(job, evidence)
 
 
 def _version(run: Run) -> str:

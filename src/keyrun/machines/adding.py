@@ -1,5 +1,6 @@
 """`runner add`: what it checks, and the steps that make this machine a runner. Planning changes only the saved key."""
 
+import glob
 import os
 import re
 from contextlib import closing
@@ -10,10 +11,10 @@ from keyrun.forge.runners import Release, Runners
 from keyrun.insights.exposure import exposure
 from keyrun.insights.health import Platform
 from keyrun.machines import platforms, secret_files, units
-from keyrun.machines.key import KEY_FILE, Key, ensure_key, find_key, require_key
+from keyrun.machines.key import Key, ensure_key, find_key, require_key
 from keyrun.machines.releases import current_release
 from keyrun.machines.steps import Plan, Setup, Steps
-from keyrun.machines.units import HEARTBEAT, SETTINGS, USER, Credential
+from keyrun.machines.units import HEALTH_FILE, HEARTBEAT, KEY_COPY, SETTINGS, USER, Credential
 from keyrun.machines.wanted import Wanted, refuse_public
 from keyrun.model.errors import MachineError, UsageError
 from keyrun.model.units import MIB
@@ -44,6 +45,12 @@ def plan_add(wanted: Wanted, memory: str, root: str, platform: Platform, *, is_d
     elif not (steps.is_live or steps.root):
         _without_systemd(wanted, warnings, is_dry=is_dry)
     key = _health_key(wanted, warnings, is_dry=is_dry)
+    if not key and not steps.exists(HEALTH_FILE):
+        warnings.append(
+            "there is no health key, so heartbeat and hooks are off. To turn them on, set KEYRUN_SERVER and an "
+            "admin's KEYRUN_TOKEN, and run this again."
+        )
+    warnings += platforms.selinux_warnings(steps)
     _install(steps, wanted, cap, login, source, key)
     following = _next_steps(steps, wanted, release, source, platform)
     commands, unit = [step.shown for step in steps.listed], units.runner_unit_name(wanted)
@@ -53,6 +60,10 @@ def plan_add(wanted: Wanted, memory: str, root: str, platform: Platform, *, is_d
 
 def token_copy(wanted: Wanted) -> str:
     return f"{SETTINGS}/{wanted.instance}.token"
+
+
+def installed_runners(steps: Steps) -> list[str]:
+    return sorted(glob.glob(f"{USER}-*.service", root_dir=steps.root + UNITS))
 
 
 def _memory_cap(memory: str) -> str:
@@ -100,15 +111,20 @@ def _health_key(wanted: Wanted, warnings: list[str], *, is_dry: bool) -> Key | N
     if server and os.environ.get("KEYRUN_TOKEN") and not os.environ.get("KEYRUN_RUNNER_KEY"):
         if is_dry:
             return key if key and key.server == server else Key(server, "one that is yet to be made")
-        ensure_key(wanted.host, [])
-        return require_key()
-    if not key:
-        warnings.append(
-            "there is no health key, so heartbeat and hooks are off. To turn them on, set KEYRUN_SERVER and an "
-            "admin's KEYRUN_TOKEN, and run this again."
-        )
-    elif not is_dry:
-        key.identify()
+        try:
+            ensure_key(wanted.host, [])
+            key = require_key()
+        except UsageError as error:
+            if error.code != "forbidden":
+                raise
+            warnings.append("KEYRUN_TOKEN is not an admin's, so no health key can be made with it.")
+    if key and not is_dry:
+        try:
+            key.identify(wanted.repo)
+        except UsageError as error:
+            if error.code != "unknown_repository":
+                raise
+            warnings.append(f"{error.message}, so its jobs' reports will be refused. {error.hint}")
     return key
 
 
@@ -116,16 +132,19 @@ def _install(steps: Steps, wanted: Wanted, cap: str, login: Login, token: Creden
     if steps.read(USERS_FILE) != units.SYSUSERS or not steps.has_user(USER):
         steps.write(USERS_FILE, units.SYSUSERS)
         steps.run("systemd-sysusers", *steps.in_root, steps.root + USERS_FILE)
-    health = key and Credential(KEY_FILE, f"{SETTINGS}/{KEY_FILE}", key.secret)
-    env = {"GITHUB_API_URL": login.api_url, "KEYRUN_SERVER": key.server if key else ""}
-    credentials = [token, health] if health else [token]
-    texts = {HEARTBEAT: units.heartbeat_unit(wanted.host, key.server, health)} if key and health else {}
-    texts[units.runner_unit_name(wanted)] = units.runner_unit(wanted, cap, env, credentials)
-    lost = any(each.secret and not steps.exists(each.path) for each in credentials)
-    changed = [name for name, text in texts.items() if lost or steps.read(f"{UNITS}/{name}") != text]
-    for _, path, secret in credentials if changed else ():
-        if secret:
-            steps.write(path, f"{secret}\n", is_secret=True)
+    has_health = key is not None or steps.exists(HEALTH_FILE)
+    is_new_key = False
+    if key and (steps.read(HEALTH_FILE) != units.health_settings(key) or not steps.exists(KEY_COPY)):
+        is_new_key = True
+        steps.write(KEY_COPY, f"{key.secret}\n", is_secret=True)
+        steps.write(HEALTH_FILE, units.health_settings(key))
+    texts, own = {HEARTBEAT: units.heartbeat_unit(wanted.host)} if has_health else {}, units.runner_unit_name(wanted)
+    credentials = [token, units.HEALTH_KEY] if has_health else [token]
+    texts[own] = units.runner_unit(wanted, cap, {"GITHUB_API_URL": login.api_url}, credentials)
+    is_lost = token.secret and not steps.exists(token.path)
+    changed = [name for name, text in texts.items() if is_lost or steps.read(f"{UNITS}/{name}") != text]
+    if token.secret and own in changed:
+        steps.write(token.path, f"{token.secret}\n", is_secret=True)
     if token.path != token_copy(wanted):
         steps.delete(token_copy(wanted))
     for name in changed:
@@ -135,7 +154,9 @@ def _install(steps: Steps, wanted: Wanted, cap: str, login: Login, token: Creden
     steps.run("systemctl", *steps.in_root, "enable", *texts)
     for name in texts if steps.is_live else ():
         hint = f"`sudo journalctl -u {name}` says why. It tries again each minute, until `keyrun runner remove`."
-        steps.run("systemctl", "restart" if name in changed else "start", name, hint=hint)
+        steps.run("systemctl", "restart" if is_new_key or name in changed else "start", name, hint=hint)
+    if is_new_key and steps.is_live and (others := [name for name in installed_runners(steps) if name != own]):
+        steps.run("systemctl", "try-restart", "--no-block", *others)
 
 
 def _next_steps(steps: Steps, wanted: Wanted, release: Release, token: Credential, platform: Platform) -> list[str]:

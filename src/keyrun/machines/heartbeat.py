@@ -60,16 +60,17 @@ def _runners() -> Iterator[RunnerUse]:
 def _runner_of(pid: int, argv: Sequence[str]) -> RunnerUse | None:
     if argv and argv[0].endswith(LISTENER) and "run" in argv[1:2]:
         return _configured(pid, argv[0])
-    following = dict(pairwise(argv))
-    if following.get("runner") != "serve" or not any("keyrun" in word for word in argv[: argv.index("runner")]):
+    at = next((n for n, pair in enumerate(pairwise(argv)) if pair == ("runner", "serve")), 0)
+    if not any("keyrun" in word for word in argv[:at]):
         return None
+    following = dict(pairwise(part for word in argv[at:] for part in word.split("=", word.startswith("--"))))
     slot, repo = following.get("--slot", "1"), following.get("--repo")
     name = service_name(readings.this_host(following.get("--host")), int(slot) if slot.isdecimal() else 1)
     return RunnerUse(field_text(name), repo and field_text(repo))
 
 
 def _configured(pid: int, program: str) -> RunnerUse:
-    """Another user's runner may be closed to us. It then goes by its folder's name."""
+    """Another user's runner may be closed to us. Its folder's name would not do, as that may be a user's."""
     with suppress(psutil.Error):
         program = os.path.normpath(os.path.join(psutil.Process(pid).cwd(), program))
     folder = os.path.dirname(os.path.dirname(program))
@@ -78,4 +79,4 @@ def _configured(pid: int, program: str) -> RunnerUse:
         repo = urlsplit(settings.get("githuburl") or "").path.strip("/")
         is_known = repo and not repo.startswith("enterprises/")
         return RunnerUse(field_text(settings["agentname"]), field_text(repo) if is_known else None)
-    return RunnerUse(field_text(os.path.basename(folder)))
+    return RunnerUse(f"process {pid}")

@@ -4,8 +4,9 @@ import json
 import os
 import re
 import shlex
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
 from keyrun.machines.heartbeat import LISTENER
 from keyrun.machines.key import KEY_FILE
@@ -47,7 +48,44 @@ class Hooks:
 
 
 def install_hooks(runner: str, host: str | None) -> Hooks:
-    settings = _EnvFile(runner)
+    home = read_settings().home
+    with _as_its_owner(runner) as owner:
+        installed = _install(_EnvFile(runner), home, host)
+    return replace(installed, warnings=_warnings(home, owner))
+
+
+def remove_hooks(runner: str) -> Hooks:
+    """The scripts stay, emptied, for the runner reads `.env` only when it starts and a missing hook fails jobs."""
+    with _as_its_owner(runner):
+        settings = _EnvFile(runner)
+        earlier = _earlier(settings)
+        is_changed = settings.update({name: earlier.get(moment) for moment, name in VARIABLES.items()})
+        for moment in VARIABLES if os.path.isdir(folder := f"{settings.folder}/{FOLDER}") else ():
+            write_atomically(f"{folder}/job-{moment}.sh", os.fsencode(_last(earlier, moment)), 0o755)
+    return Hooks(settings.path, [], list(earlier.values()), is_changed, [])
+
+
+@contextmanager
+def _as_its_owner(runner: str) -> Iterator[int]:
+    """Jobs can put links in that folder, which root must not follow."""
+    if not os.path.exists(f"{runner}/{LISTENER}"):
+        raise UsageError("no_runner", f"{runner} is not a runner's folder", "Give the one that holds config.sh.")
+    owner, own_group, is_root = os.stat(runner), os.getegid(), os.geteuid() == 0
+    if is_root:
+        os.setegid(owner.st_gid)
+        os.seteuid(owner.st_uid)
+    try:
+        yield owner.st_uid
+    except OSError as error:
+        hint = "The runner's user must be able to write it. Run this as that user."
+        raise MachineError("cannot_write", f"{error.filename}: {error.strerror}", hint) from None
+    finally:
+        if is_root:
+            os.seteuid(0)
+            os.setegid(own_group)
+
+
+def _install(settings: "_EnvFile", home: str, host: str | None) -> Hooks:
     folder = f"{settings.folder}/{FOLDER}"
     scripts = {moment: f"{folder}/job-{moment}.sh" for moment in VARIABLES}
     earlier = _earlier(settings)
@@ -57,31 +95,14 @@ def install_hooks(runner: str, host: str | None) -> Hooks:
     if odd := [path for path in earlier.values() if os.path.splitext(path)[1].lower() not in _SHELLS]:
         message = f"the hook {odd[0]} is neither a .sh nor a .ps1 script, so keyrun's cannot call it"
         raise UsageError("bad_hook", message, "Call it from a .sh script, and name that in .env.")
-    words = {"folder": shlex.quote(folder), "home": shlex.quote(read_settings().home), "seconds": GIVE_UP_S}
+    words = {"folder": shlex.quote(folder), "home": shlex.quote(home), "seconds": GIVE_UP_S}
     words["keyrun"] = (f"KEYRUN_RUNNER_HOST={host} " if host else "") + shlex.join(COMMAND)
-    try:
-        os.makedirs(folder, exist_ok=True)
-        settings.hand_over(folder)
-        settings.write(f"{folder}/earlier.json", json.dumps(earlier).encode(), 0o644)
-        for moment, path in scripts.items():
-            settings.write(path, os.fsencode(_HEAD + _SCRIPTS[moment].format(**words) + _last(earlier, moment)), 0o755)
-        is_changed = settings.update({VARIABLES[moment]: path for moment, path in scripts.items()})
-    except OSError as error:
-        raise _cannot_write(error) from None
-    return Hooks(settings.path, list(scripts.values()), list(earlier.values()), is_changed, _warnings(settings))
-
-
-def remove_hooks(runner: str) -> Hooks:
-    """The scripts stay, emptied, for the runner reads `.env` only when it starts and a missing hook fails jobs."""
-    settings = _EnvFile(runner)
-    earlier, folder = _earlier(settings), f"{settings.folder}/{FOLDER}"
-    try:
-        is_changed = settings.update({name: earlier.get(moment) for moment, name in VARIABLES.items()})
-        for moment in VARIABLES if is_changed else ():
-            settings.write(f"{folder}/job-{moment}.sh", os.fsencode(_last(earlier, moment)), 0o755)
-    except OSError as error:
-        raise _cannot_write(error) from None
-    return Hooks(settings.path, [], list(earlier.values()), is_changed, [])
+    os.makedirs(folder, exist_ok=True)
+    write_atomically(f"{folder}/earlier.json", json.dumps(earlier).encode())
+    for moment, path in scripts.items():
+        write_atomically(path, os.fsencode(_HEAD + _SCRIPTS[moment].format(**words) + _last(earlier, moment)), 0o755)
+    is_changed = settings.update({VARIABLES[moment]: path for moment, path in scripts.items()})
+    return Hooks(settings.path, list(scripts.values()), list(earlier.values()), is_changed, [])
 
 
 class _EnvFile:
@@ -90,15 +111,9 @@ class _EnvFile:
     def __init__(self, runner: str) -> None:
         self.folder = os.path.realpath(runner)
         self.path = os.path.realpath(f"{self.folder}/.env")
-        if not os.path.exists(f"{self.folder}/{LISTENER}"):
-            raise UsageError("no_runner", f"{runner} is not a runner's folder", "Give the one that holds config.sh.")
-        self.owner = os.stat(self.folder)
         self._data, self._mode = b"", 0o644
-        try:
-            with suppress(FileNotFoundError), open(self.path, "rb") as stream:
-                self._data, self._mode = stream.read(), os.fstat(stream.fileno()).st_mode & 0o777
-        except OSError as error:
-            raise _cannot_write(error) from None
+        with suppress(FileNotFoundError), open(self.path, "rb") as stream:
+            self._data, self._mode = stream.read(), os.fstat(stream.fileno()).st_mode & 0o777
         if b"\0" in self._data:
             raise UsageError("bad_encoding", f"{self.path} looks like UTF-16", "Save it as UTF-8.")
 
@@ -114,16 +129,8 @@ class _EnvFile:
                 data += newline * (data.removeprefix(b"\xef\xbb\xbf")[-1:] not in (b"", b"\n"))
                 data += os.fsencode(f"{name}={value}") + newline if value else b""
         if data != self._data:
-            self.write(self.path, data, self._mode)
+            write_atomically(self.path, data, self._mode)
         return data != self._data
-
-    def write(self, path: str, data: bytes, mode: int) -> None:
-        write_atomically(path, data, mode)
-        self.hand_over(path)
-
-    def hand_over(self, path: str) -> None:
-        if os.geteuid() == 0:
-            os.chown(path, self.owner.st_uid, self.owner.st_gid, follow_symlinks=False)
 
     @staticmethod
     def _line(name: str) -> re.Pattern[bytes]:
@@ -145,14 +152,10 @@ def _last(earlier: dict[str, str], moment: str) -> str:
     return f"exec {shell} {shlex.quote(earlier[moment])}\n" if shell else "exit 0\n"
 
 
-def _warnings(settings: _EnvFile) -> list[str]:
-    key = f"{read_settings().home}/{KEY_FILE}"
+def _warnings(home: str, owner: int) -> list[str]:
+    key = f"{home}/{KEY_FILE}"
     if not os.path.exists(key):
         return ["there is no saved health key, so nothing is reported yet. Run `keyrun runner key`."]
-    if settings.owner.st_uid not in (0, os.stat(key).st_uid):
+    if owner not in (0, os.stat(key).st_uid):
         return [f"the runner's user cannot read {key}. Run `keyrun runner key`, and this command, as that user."]
     return []
-
-
-def _cannot_write(error: OSError) -> MachineError:
-    return MachineError("cannot_write", f"{error.filename}: {error.strerror}", "Run this as the runner's user.")

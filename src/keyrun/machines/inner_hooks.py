@@ -1,4 +1,4 @@
-"""The hooks of a sandboxed job. They only say when it begins and ends: the key and the meter stay outside."""
+"""The hook of a sandboxed job. It only names the job: the key and the meter stay outside, and see it end."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from contextlib import contextmanager
 
 from keyrun.machines.hooks import VARIABLES
 from keyrun.machines.meter import SAMPLE_S, Meter, Subject
-from keyrun.model import contract
 from keyrun.sandbox.launcher import sandbox_owner
 from keyrun.sandbox.namespaces import make_owned
 from keyrun.sandbox.protocol import Mount
 from keyrun.store.folders import settle, write_atomically
 
-_STARTED = re.compile(rb"started (\d{1,15}) (\d{1,9}) ([\w-]{1,200})\n")
-_SCRIPT = 'echo "{moment} $GITHUB_RUN_ID $GITHUB_RUN_ATTEMPT $GITHUB_JOB" | timeout 5 tee {pipe} >/dev/null || true\n'
+_FOLDER = "/dev/keyrun"
+_SCRIPT = f'echo "$GITHUB_RUN_ID $GITHUB_RUN_ATTEMPT $GITHUB_JOB" | timeout 5 tee {_FOLDER}/pipe >/dev/null || true\n'
+_STARTED = re.compile(rb"(\d{1,15}) (\d{1,9}) ([\w-]{1,200})\n")
 
 
 @contextmanager
@@ -26,15 +26,12 @@ def metered(
     shared = make_owned(f"{folder}/hooks")
     os.mkfifo(f"{shared}/pipe", 0o600)
     settle(f"{shared}/pipe", sandbox_owner())
-    for moment in VARIABLES:
-        script = _SCRIPT.format(pipe=f"{contract.OWN_FILES}/pipe", moment=moment)
-        write_atomically(f"{shared}/job-{moment}.sh", script.encode())
+    write_atomically(f"{shared}/job-started.sh", _SCRIPT.encode())
     pipe, has_ended = os.open(f"{shared}/pipe", os.O_RDWR | os.O_NONBLOCK), threading.Event()
     thread = threading.Thread(target=_follow, args=(pipe, meter, subject, has_ended))
     thread.start()
     try:
-        env = {name: f"{contract.OWN_FILES}/job-{moment}.sh" for moment, name in VARIABLES.items()}
-        yield [Mount(contract.OWN_FILES, shared)], env
+        yield [Mount(_FOLDER, shared, is_read_only=True)], {VARIABLES["started"]: f"{_FOLDER}/job-started.sh"}
     finally:
         has_ended.set()
         thread.join()
@@ -42,20 +39,15 @@ def metered(
 
 
 def _follow(pipe: int, meter: Meter, subject: Callable[[int, int, str], Subject], has_ended: threading.Event) -> None:
-    """The job can write to the pipe too. So only the first word of each kind counts, and the last report is ours."""
-    has_started = has_completed = False
-    while True:
+    """The job can write to the pipe too, so only what comes first counts."""
+    has_started = is_last = False
+    while not is_last:
         is_last = has_ended.wait(SAMPLE_S)
-        said = _waiting_in(pipe)
-        if not has_started and (match := _STARTED.match(said)):
+        if not has_started and (match := _STARTED.match(_waiting_in(pipe))):
             has_started = True
             meter.begin(subject(int(match[1]), int(match[2]), match[3].decode()))
-        if is_last:
-            return meter.send()
-        if has_started and not has_completed and b"completed " in said:
-            has_completed = True
-            meter.send()
         meter.sample()
+    meter.send()
 
 
 def _waiting_in(pipe: int) -> bytes:

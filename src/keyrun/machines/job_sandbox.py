@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from keyrun.machines.heartbeat import LISTENER
+from keyrun.machines.memory_group import MemoryGroup
 from keyrun.model import contract
 from keyrun.model.environment import Environment, Root
 from keyrun.model.ids import Digest
@@ -18,7 +19,7 @@ from keyrun.sandbox.launcher import sandbox_owner
 from keyrun.sandbox.namespaces import make_owned
 from keyrun.sandbox.probe import open_sandbox
 from keyrun.sandbox.protocol import Job, Mount, Outcome, Workspace
-from keyrun.store.folders import remove_tree
+from keyrun.store.folders import remove_tree, write_atomically
 from keyrun.toolchains.host import host_platform
 from keyrun.toolchains.install import Installer
 from keyrun.toolchains.roots import hand_over
@@ -26,10 +27,14 @@ from keyrun.toolchains.roots import hand_over
 _LONGEST_S = 6 * 24 * 3600
 """GitHub ends a job after five days."""
 _SETTINGS = (
-    "os-release lsb-release debian_version ld.so.conf* ssl/openssl.cnf pki/tls/openssl.cnf crypto-policies "
-    "ca-certificates protocols services mime.types fonts java* maven python3* perl ImageMagick* chromium* terminfo"
+    "os-release lsb-release debian_version ld.so.conf* ssl/openssl.cnf ssl/cert.pem pki/tls/openssl.cnf "
+    "pki/tls/cert.pem crypto-policies ca-certificates protocols services mime.types fonts java* maven python3* perl "
+    "php* R mono dotnet ImageMagick* chromium* terminfo"
 )
 """What programs need from /etc. The rest of it may hold this machine's secrets."""
+_INVENTORIES = ("/sys/devices/system/cpu", "/sys/devices/system/node", "/var/lib/dpkg", "/var/lib/rpm")
+_HOME = f"{contract.WORKSPACE}/_home"
+"""Not in /tmp, which jobs like to empty."""
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 
 
@@ -65,23 +70,30 @@ class JobSandbox:
     ) -> Outcome:
         """The listener itself is run, because run.sh hides that GitHub has refused it."""
         settings = sorted(path for name in _SETTINGS.split() for path in glob.glob(f"/etc/{name}"))
-        root = Root("host", Digest(""), host_paths=(*filter(os.path.exists, settings), *self._mounts))
+        shown = (*filter(os.path.exists, (*settings, *_INVENTORIES)), *self._mounts)
+        # Java, Node and .NET size their heaps by the cgroup, which they take for the root one.
+        group = MemoryGroup.of(os.getpid())
+        own = [Mount(group.top, group.folder, is_read_only=True)] if group else []
+        root = Root("host", Digest(""), host_paths=(*shown, *(mount.target for mount in own)))
         installed = self._installer.install(Environment(host_platform(), root, (), ()))
-        temporary = make_owned(f"{folder}/tmp")  # on disk, or it would count against the memory cap
-        make_owned(folder + contract.HOME)
+        workspace = self._workspace(folder, release)
+        make_owned(workspace.files + _HOME.removeprefix(contract.WORKSPACE))
+        write_atomically(f"{folder}/passwd", contract.ETC_FILES["/etc/passwd"].replace(contract.HOME, _HOME).encode())
+        mounts = [*own, Mount("/etc/passwd", f"{folder}/passwd", is_read_only=True), *hooks[0]]
+        mounts.append(Mount("/tmp", make_owned(f"{folder}/tmp")))  # on disk, or it would count against the cap
         proxies = {name: value for name, value in os.environ.items() if name.lower() in _PROXY_VARIABLES}
         job = Job(
             argv=[f"{contract.WORKSPACE}/{LISTENER}", "run"],
             env={**self._env(), **hooks[1]},
             workdir="",
-            workspace=self._workspace(folder, release),
+            workspace=workspace,
             root=installed.root,
             toolchain=None,
-            host_mounts=installed.host_mounts,
+            host_mounts=[path for path in installed.host_mounts if not group or path != group.top],
             network=True,
             timeout_s=_LONGEST_S,
             memory=None,
-            mounts=[Mount("/tmp", temporary), *hooks[0]],
+            mounts=mounts,
             secrets=proxies | {"ACTIONS_RUNNER_INPUT_JITCONFIG": configuration},
         )
         return self._sandbox.run(job, log, cancel)
@@ -98,5 +110,5 @@ class JobSandbox:
 
     def _env(self) -> dict[str, str]:
         search = [*(f"{path}/bin" for path in self._mounts), contract.SYSTEM_PATH]
-        env = contract.ENV | {"PATH": ":".join(search), "DOTNET_LTTNG": "0"}
+        env = contract.ENV | {"HOME": _HOME, "PATH": ":".join(search), "DOTNET_LTTNG": "0"}
         return env if ctypes.util.find_library("icuuc") else env | {"DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}

@@ -26,9 +26,10 @@ class Key:
     def send(self, told: Heartbeat | JobReport) -> None:
         self._call("POST", "heartbeat" if isinstance(told, Heartbeat) else "job", json=plain(told))
 
-    def identify(self) -> HealthKey:
+    def identify(self, repo: str | None = None) -> HealthKey:
+        """With `repo`, it is also an error if reports on that would be refused."""
         try:
-            return revive(HealthKey, self._call("GET", "key"))
+            return revive(HealthKey, self._call("GET", "key", query={"repo": repo}))
         except UsageError as error:
             if error.code != "forbidden":
                 raise

@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from keyrun.insights.health import JobReport
@@ -25,9 +26,28 @@ class Subject(NamedTuple):
     job: str
 
 
-class Meter:
+class Reporter:
+    """Sends in the background and in order, so that a slow server holds nothing up. A failed report is lost."""
+
     def __init__(self, key: Key, observer: Observer) -> None:
-        self._key, self._observer = key, observer
+        self._key, self._observer, self._thread = key, observer, ThreadPoolExecutor(1)
+
+    def send(self, report: JobReport) -> None:
+        self._thread.submit(self._send, report)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _send(self, report: JobReport) -> None:
+        try:
+            self._key.send(report)
+        except KeyrunError as error:
+            self._observer.warning(f"the report on run {report.run} was not taken: {error.message}")
+
+
+class Meter:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._group = MemoryGroup.of(os.getpid())
         self._kills_before = self._group.kills() if self._group else None
         self._subject: Subject | None = None
@@ -46,7 +66,6 @@ class Meter:
                 self.send()
 
     def send(self) -> None:
-        """A report that cannot be sent is lost, and nothing else is."""
         if not self._subject:
             return
         self._measure()
@@ -60,10 +79,7 @@ class Meter:
             swapped=max(0, readings.swap()[2] - self._swapped_before),
             peak_load=self._peak_load,
         )
-        try:
-            self._key.send(report)
-        except KeyrunError as error:
-            self._observer.warning(f"the report on run {report.run} was not taken: {error.message}")
+        self._reporter.send(report)
 
     def _measure(self) -> None:
         self._peak = max(self._peak, self._group.used() if self._group else 0)

@@ -1,4 +1,4 @@
-"""What `runner add` does and says on WSL2 and on macOS."""
+"""What `runner add` does and says on WSL2, on macOS and under SELinux."""
 
 import os
 import plistlib
@@ -7,6 +7,7 @@ import shlex
 
 from keyrun.forge.actions_values import About
 from keyrun.forge.runners import Release
+from keyrun.machines import program
 from keyrun.machines.steps import Steps
 from keyrun.machines.wanted import Wanted
 from keyrun.model.errors import MachineError, UsageError
@@ -48,6 +49,15 @@ powercfg /change standby-timeout-ac 0"""
         "WSL stops a distribution that has no window open, whatever services it runs. To keep it alive, and the PC "
         f"awake, run this in PowerShell as an administrator:\n{task}",
     ]
+
+
+def selinux_warnings(steps: Steps) -> list[str]:
+    in_a_home = any(folder.startswith(("/home/", "/root/")) for folder in program.folders())
+    warning = (
+        "SELinux is enforcing, and usually keeps a service from what is in a home folder. If it does not start, "
+        "install keyrun under /opt, and give --token-file."
+    )
+    return [warning] * (in_a_home and steps.read("/sys/fs/selinux/enforce") == "1")
 
 
 def macos_labels(wanted: Wanted) -> list[str]:

@@ -18,7 +18,7 @@ from keyrun.machines.inner_hooks import metered
 from keyrun.machines.job_sandbox import JobSandbox
 from keyrun.machines.key import find_key
 from keyrun.machines.memory_group import MemoryGroup
-from keyrun.machines.meter import Meter, Subject
+from keyrun.machines.meter import Meter, Reporter, Subject
 from keyrun.machines.releases import current_release, install_release
 from keyrun.machines.secret_files import read_secret, service_token
 from keyrun.machines.wanted import Wanted, refuse_public
@@ -52,7 +52,8 @@ def serve(
         if not ((group := MemoryGroup.of(os.getpid())) and group.cap()):
             observer.warning("no memory cap is in force, so a job can take all of this machine's memory")
         actions, runners = Actions(api, login.api_url, wanted.repo), Runners(api, wanted.repo)
-        service = _Service(wanted, folder, actions, runners, sandbox, observer, stopping)
+        reporter = cleanup.enter_context(closing(Reporter(key, observer))) if (key := find_key()) else None
+        service = _Service(wanted, folder, actions, runners, sandbox, reporter, observer, stopping)
         while not stopping.is_set():
             service.take_turn(log)
             if once:
@@ -67,13 +68,14 @@ class _Service:
         actions: Actions,
         runners: Runners,
         sandbox: JobSandbox,
+        reporter: Reporter | None,
         observer: Observer,
         stopping: threading.Event,
     ) -> None:
         self._wanted, self._folder, self._observer, self._stopping = wanted, folder, observer, stopping
         self._actions, self._runners, self._sandbox = actions, runners, sandbox
         self._registered = Path(f"{folder}/registered")
-        self._key = find_key()
+        self._reporter = reporter
 
     def take_turn(self, log: Callable[[bytes], None]) -> None:
         wanted = self._wanted
@@ -88,7 +90,7 @@ class _Service:
         try:
             with self._sandbox.fresh_folder() as folder:
                 subject = partial(Subject, wanted.host, registration.name, about.name)
-                hooks = metered(folder, Meter(self._key, self._observer), subject) if self._key else None
+                hooks = metered(folder, Meter(self._reporter), subject) if self._reporter else None
                 with hooks or nullcontext(((), dict[str, str]())) as given:
                     outcome = self._sandbox.run(
                         folder, release, registration.configuration, given, turn.log, turn.cancel
@@ -100,7 +102,9 @@ class _Service:
                 self._deregister()
         if outcome.ending == "disk_full":
             raise MachineError("disk_full", "the disk is full, so the runner was stopped", "Free some space.")
-        if not turn.has_job and outcome.ending != "canceled":
+        if not turn.has_job and turn.has_listened and outcome.exit_code == 0:
+            self._stopping.wait(5)  # its job was canceled on the way
+        elif not turn.has_job and outcome.ending != "canceled":
             message = f"GitHub's runner ended with status {outcome.exit_code} before it had a job"
             raise MachineError("runner_failed", message, "Its own words are above.")
 
@@ -137,13 +141,14 @@ class _Service:
 class _Turn:
     def __init__(self, log: Callable[[bytes], None]) -> None:
         self.cancel, self.has_ended = threading.Event(), threading.Event()
-        self.has_job = False
+        self.has_job = self.has_listened = False
         self._log, self._recent = log, b""
 
     def log(self, data: bytes) -> None:
         self._recent = self._recent[-100:] + data
         self.has_job = self.has_job or _HAS_A_JOB in self._recent
-        if b"Listening for Jobs" in self._recent:
+        if not self.has_listened and b"Listening for Jobs" in self._recent:
+            self.has_listened = True
             _tell_systemd(b"READY=1")
         self._log(data)
 

@@ -83,8 +83,10 @@ class Steps:
         self.listed.append(step._replace(hint=hint) if hint else step)
 
     def write(self, path: str, content: str, *, is_secret: bool = False) -> None:
-        argv = "install", "-D", "-m", "600" if is_secret else "644", "/dev/stdin", self.root + path
-        self.listed.append(Step((*self._as_root, *argv), content, is_secret))
+        """In two steps, as the `install` of Ubuntu's newer coreutils cannot read a pipe."""
+        if is_secret or not self.exists(path):
+            self.run("install", "-D", "-m", "600" if is_secret else "644", "/dev/null", self.root + path)
+        self.listed.append(Step((*self._as_root, "dd", "status=none", f"of={self.root}{path}"), content, is_secret))
 
     def delete(self, *paths: str) -> None:
         if there := [self.root + path for path in paths if self.exists(path)]:

@@ -1,15 +1,18 @@
 """The systemd units. None may hide a part of /proc or forbid namespaces, or no sandbox could start."""
 
 import hashlib
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from keyrun.machines import program
+from keyrun.machines.key import KEY_FILE, Key
 from keyrun.machines.wanted import Wanted
 
 USER = "keyrun-runner"
 HEARTBEAT = "keyrun-heartbeat.service"
 STATE, SETTINGS = f"/var/lib/{USER}", "/etc/keyrun-runner"
+HEALTH_FILE, KEY_COPY = f"{SETTINGS}/health", f"{SETTINGS}/{KEY_FILE}"
 SYSUSERS = f'u {USER} - "keyrun runners" {STATE}\n'
 
 _HARDENING = """User=keyrun-runner
@@ -23,7 +26,7 @@ ProtectClock=yes
 ProtectControlGroups=yes
 RestrictRealtime=yes
 RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
-SystemCallFilter=~@clock @cpu-emulation @module @obsolete @raw-io @reboot @swap
+SystemCallFilter=~@clock @cpu-emulation @keyring @module @obsolete @raw-io @reboot @swap
 SystemCallErrorNumber=EPERM"""
 _HIDDEN = ("/home/", "/root/", "/run/user/", "/tmp/", "/var/tmp/")
 
@@ -33,6 +36,9 @@ class Credential(NamedTuple):
     path: str
     secret: str | None
     """What `add` writes there, if it does."""
+
+
+HEALTH_KEY = Credential(KEY_FILE, KEY_COPY, None)
 
 
 def runner_unit_name(wanted: Wanted) -> str:
@@ -62,9 +68,13 @@ LimitNOFILE=65536"""
     return _unit(about, ["serve", *wanted.arguments], service, {**env, **own}, credentials, wanted.mounts)
 
 
-def heartbeat_unit(host: str, server: str, key: Credential) -> str:
+def health_settings(key: Key) -> str:
+    return f"{_digest(key.secret)}\nKEYRUN_SERVER={shlex.quote(key.server)}\n"
+
+
+def heartbeat_unit(host: str) -> str:
     service = "MemoryMax=256M\nRestrictNamespaces=yes\nProtectKernelTunables=yes"
-    return _unit("keyrun heartbeat", ["heartbeat", "--host", host], service, {"KEYRUN_SERVER": server}, [key], ())
+    return _unit("keyrun heartbeat", ["heartbeat", "--host", host], service, {}, [HEALTH_KEY], ())
 
 
 def _unit(
@@ -78,10 +88,12 @@ def _unit(
     command = " ".join(_quoted(word).replace("$", "$$") for word in (*program.COMMAND, "runner", *arguments))
     variables = {**env, "PYTHONPATH": program.search_path()}
     lines = [f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items() if value]
-    lines += [f"EnvironmentFile=-{SETTINGS}/environment"]
+    lines += [
+        f"EnvironmentFile=-{SETTINGS}/environment",
+        *[f"EnvironmentFile={HEALTH_FILE}"] * (HEALTH_KEY in credentials),
+    ]
     for name, path, secret in credentials:
-        # So that the unit changes with a file that only root can compare.
-        lines += [f"# SHA-256 {hashlib.sha256(secret.encode()).hexdigest()[:12]}"] if secret else []
+        lines += [_digest(secret)] if secret else []
         lines += [f"LoadCredential={name}:{path.replace('%', '%%')}"]
     shown = [path for path in (*program.folders(), *mounts) if f"{path}/".startswith(_HIDDEN)]
     lines += [_HARDENING, *(f"BindReadOnlyPaths={_quoted(path)}" for path in shown)]
@@ -103,6 +115,11 @@ RestartSec=60
 [Install]
 WantedBy=multi-user.target
 """
+
+
+def _digest(secret: str) -> str:
+    """So that a file that anybody can compare changes with one that only root can."""
+    return f"# SHA-256 {hashlib.sha256(secret.encode()).hexdigest()[:12]}"
 
 
 def _quoted(word: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from keyrun.machines.key import require_key
-from keyrun.machines.meter import SAMPLE_S, Meter, Subject
+from keyrun.machines.meter import SAMPLE_S, Meter, Reporter, Subject
 from keyrun.machines.readings import this_host
 from keyrun.model.errors import UsageError
 from keyrun.model.observer import Observer
@@ -17,7 +17,8 @@ from keyrun.model.text import field_text
 
 def watch(job: int, worker: int, observer: Observer) -> None:
     """Until the job-completed hook runs, or the runner's worker dies and it never will."""
-    meter, running, measuring = Meter(require_key(), observer), Path("running"), Path(f"measuring-{job}")
+    reporter = Reporter(require_key(), observer)
+    meter, running, measuring = Meter(reporter), Path("running"), Path(f"measuring-{job}")
     meter.begin(_subject())
     measuring.touch()
     try:
@@ -27,6 +28,7 @@ def watch(job: int, worker: int, observer: Observer) -> None:
                 time.sleep(SAMPLE_S)
         meter.send()
     finally:
+        reporter.close()
         measuring.unlink(missing_ok=True)
 
 

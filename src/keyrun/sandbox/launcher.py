@@ -21,6 +21,7 @@ _VIEW = "/run/keyrun-sandbox"
 _CLONE_NEWNS = 0x20000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _PR_SET_CHILD_SUBREAPER = 36
+_KEYCTL, _JOIN_SESSION_KEYRING = {"x86_64": 250, "aarch64": 219}, 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -97,7 +98,7 @@ class Launcher:
             options |= {"start_new_session": True, "preexec_fn": take_terminal}
         else:
             options["process_group"] = self._guard.pid
-        return self._thread.submit(lambda: subprocess.Popen(argv, **options)).result()
+        return self._thread.submit(_start_with_new_keyring, argv, options).result()
 
     def close(self) -> None:
         self._guard.communicate()
@@ -117,6 +118,14 @@ class Launcher:
             os.mkdir(view)
             _mount(folder, view, None, _MS_BIND | _MS_REC)
             self._views = {folder: view} | self._views  # replaced whole: other threads read it
+
+
+def _start_with_new_keyring(argv: Sequence[str], options: dict[str, Any]) -> subprocess.Popen[bytes]:
+    """No namespace hides the session's keyring, with its secrets and whatever an earlier task left in it."""
+    # Where keyrings are forbidden this fails, and so would the task's own calls.
+    if number := _KEYCTL.get(os.uname().machine):
+        _libc.syscall(*map(ctypes.c_long, (number, _JOIN_SESSION_KEYRING, 0)))
+    return subprocess.Popen(argv, **options)
 
 
 def _find_setpriv() -> str | None:

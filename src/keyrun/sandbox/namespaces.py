@@ -120,7 +120,7 @@ class Namespaces:
                 argv += ["--overlay-src", reachable(mount.layer)]
                 argv += ["--overlay", reachable(mount.source), reachable(work), mount.target]
             else:
-                argv += ["--bind", reachable(mount.source), mount.target]
+                argv += ["--ro-bind" if mount.is_read_only else "--bind", reachable(mount.source), mount.target]
         workspace = job.workspace
         if workspace.layers:
             work = make_owned(f"{workspace.folder}/work")

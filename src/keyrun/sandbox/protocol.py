@@ -21,12 +21,13 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Mount:
-    """A file or folder of the task's own, which it may change."""
+    """A file or folder of the task's own, which it may usually change."""
 
     target: str
     source: str
     layer: str | None = None
     """A read-only folder that shows through under `source`."""
+    is_read_only: bool = False
 
 
 @dataclass(frozen=True)

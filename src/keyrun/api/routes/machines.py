@@ -63,8 +63,10 @@ class SentReport(Body):
 
 
 @routes("GET /health/key", "report")
-def health_key(caller: TheCaller) -> HealthKey:
-    """Shows that a key is for health reports, and for nothing else."""
+def health_key(hub: TheHub, caller: TheCaller, repo: Text | None = None) -> HealthKey:
+    """Shows that a key is for health reports alone, and with `repo` as OWNER/NAME, that it may report on that."""
+    if repo:
+        machines.source_for(hub, caller, repo)
     return HealthKey(caller.id, caller.name)
 
 
