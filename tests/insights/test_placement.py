@@ -112,6 +112,62 @@ def test_every_job_that_would_move_is_found_whatever_starts_it(repo, preview):
     assert found["summary"] == f"5 jobs to move to {BOX}, 2 that may, 1 to run no more, 1 to stay"
 
 
+@pytest.mark.parametrize(
+    "condition",
+    ["github.event.pull_request.draft", "github.actor == 'claude[bot]'", "github.base_ref == 'release'"],
+)
+def test_a_job_that_moves_only_for_drafts_bots_or_other_bases_is_not_said_to_stay(repo, preview, condition):
+    chosen = f"${{{{ {condition} && vars.LINUX_RUNNER || 'ubuntu-latest' }}}}"
+    repo.files = workflows(ci=one_job(chosen, "pull_request"))
+    assert preview(BOX)["summary"] == f"1 job to move to {BOX}"
+    repo.variables["LINUX_RUNNER"] = BOX
+    assert "would use paid minutes" in refusal(preview(no_paid_minutes=True))
+
+
+def test_keeping_forks_off_the_machine_adds_no_doubt_and_their_jobs_save_nothing(repo, preview):
+    chosen = "${{ github.event.pull_request.head.repo.fork && 'ubuntu-latest' || vars.LINUX_RUNNER || 'a' }}"
+    repo.files = workflows(ci=one_job(chosen, "pull_request", "test"))
+    repo.run(Job("test"), pull=1)
+    repo.run(Job("test"), fork=True)
+    found = preview(BOX)
+    assert [job["after"] for job in found["jobs"]] == [[{"labels": [BOX], "group": "", "side": "own"}]]
+    assert found["cost"]["jobs"] == 1
+
+
+def test_legs_are_told_apart_when_the_value_changes_what_a_matrix_excludes(repo, preview):
+    matrix = f'{{os: ["{READS}", windows-latest], py: [1, 2], exclude: [{{os: ubuntu-latest, py: 2}}]}}'
+    repo.files = workflows(ci=one_job("${{ matrix.os }}", strategy=f"{{matrix: {matrix}}}"))
+    assert [(job["name"], job["outcome"], job["old_name"]) for job in preview(BOX)["jobs"]] == [
+        (f"job ({BOX}, 1)", "moves", "job (ubuntu-latest, 1)"),
+        (f"job ({BOX}, 2)", "moves", None),
+        ("job (windows-latest, 1)", "stays", None),
+        ("job (windows-latest, 2)", "stays", None),
+    ]
+
+
+def test_jobs_that_share_a_runs_on_by_an_anchor_are_told_apart(repo, preview):
+    repo.files = workflows(
+        ci=f"""
+        on: push
+        jobs:
+          first:
+            runs-on: &runner {READS}
+            container: node
+          second:
+            runs-on: *runner
+        """
+    )
+    assert 'needed by "first".' in only(preview(BOX)["warnings"], "needs_docker")["message"]
+
+
+def test_a_long_variable_is_read_whole(repo, preview):
+    repo.variables["POOLS"] = f'{{"note": "{"x" * 5000}",\n"linux": "ubuntu-latest"}}'
+    repo.files = workflows(ci=one_job("${{ vars.LINUX_RUNNER || fromJSON(vars.POOLS).linux }}"))
+    repo.variables["LINUX_RUNNER"] = BOX
+    found = preview()
+    assert (found["summary"], found["refusals"]) == ("1 job to move to ubuntu-latest", [])
+
+
 def test_a_workflow_s_own_variable_moves_only_its_jobs_and_hides_the_common_one(repo, preview):
     repo.files |= workflows(**{"deploy-site": one_job(READS, name="deploy")})
     found = preview(BOX, workflow="ci.yml")
@@ -142,6 +198,8 @@ def test_the_value_is_written_as_the_workflows_read_it(repo, preview, runs_on, t
 
 def test_a_change_that_would_break_jobs_or_change_nothing_is_to_be_refused(repo, preview):
     assert "NO_CHANGE the repository has no LINUX_RUNNER" in refusal(preview())
+    assert "for lack of fromJSON()" in refusal(preview(BOX, "x64"))
+    repo.files = workflows(ci=one_job(f"pool-{READS}"))
     assert "for lack of fromJSON()" in refusal(preview(BOX, "x64"))
     repo.files = workflows(a=one_job(READS), b=one_job(READS_JSON))
     assert "JOBS_WOULD_FAIL" in refusal(preview(BOX))
@@ -282,6 +340,19 @@ def test_the_policy_keeps_jobs_off_a_standby_runner_however_they_would_reach_it(
     repo.forbidden = {"administration"}
     assert "Administration (read)" in refusal(preview(BOX, standby=["spare-*"]))
     assert not refusal(preview("ubuntu-24.04", standby=["spare-*"]))
+
+
+def test_a_standby_runner_that_is_switched_off_and_forgotten_is_no_target_either(repo, preview):
+    for to in ("self-hosted", "linux", "X64"):
+        assert "keyrun-spare" in refusal(preview(to, standby=["keyrun-spare"])), to
+    assert not refusal(preview(BOX, standby=["keyrun-spare"]))
+    repo.add_runner("mac", "macOS", "ARM64", status="offline")
+    assert not refusal(preview("linux", standby=["mac"]))
+
+
+def test_a_vendor_s_runners_are_paid_minutes_too(repo, preview):
+    assert "would use paid minutes" in refusal(preview("blacksmith-4vcpu-ubuntu-2404", no_paid_minutes=True))
+    assert not refusal(preview("blacksmith-4vcpu-ubuntu-2404"))
 
 
 def test_a_repository_under_an_external_controller_is_read_only(repo, preview):

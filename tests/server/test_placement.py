@@ -164,6 +164,22 @@ def test_an_approval_is_for_one_request_and_one_hour(at):
     assert at.step("run", at.approve(number))["status"] == "watching"
 
 
+def test_an_approval_that_expires_while_github_is_slow_writes_nothing(at):
+    number = at.approved(BOX)
+    at.hub.before_call = lambda path: path.endswith(f"/{NAME}") and at.backdate(number, "approved_at", HOUR)
+    assert (at.refused(number)["code"], at.shown(number)["status"]) == ("APPROVAL_EXPIRED", "expired")
+    assert not at.repo.variable_writes
+
+
+def test_a_run_under_way_when_its_repository_is_removed_writes_nothing(at):
+    number = at.approved(BOX)
+    at.hub.before_call = lambda path: path.endswith(f"/{NAME}") and at.site.api("DELETE", "/repos", repo=at.name)
+    assert "was removed" in at.refused(number)["message"]
+    at.hub.before_call = lambda _: None
+    at.add()
+    assert (at.shown(number)["status"], at.repo.variable_writes) == ("canceled", [])
+
+
 @pytest.mark.parametrize(("before", "meanwhile"), [(None, "other"), ("old", "other"), ("old", None), ("old", "old")])
 def test_a_variable_that_somebody_has_touched_since_the_request_is_left_alone(at, before, meanwhile):
     at.repo.variables = {NAME: before} if before else {}
@@ -314,6 +330,47 @@ def test_a_job_that_lands_elsewhere_or_waits_over_30_minutes_raises_an_alert_onc
     at.step("cancel", number, 403)
     assert at.step("cancel", number, token=at.site.owner)["status"] == "done"
     assert "placement_long_wait" not in codes(at.sync()["advice"]) and at.alert_metric() == 0
+
+
+def test_a_job_that_only_might_have_moved_is_watched_once_it_asks_for_the_new_labels(at):
+    at.repo.files = workflows(ci="on: push\njobs: {far: {uses: octo/tools/.github/workflows/x.yml@v1}}")
+    number = at.step("run", at.approved(BOX))["id"]
+    at.backdate(number, "ran_at", HOUR)
+    assert at.step("run", at.approved("other", workflow="ci.yml"))["status"] == "watching"
+    at.repo.run(on_box("far / build", conclusion=None, runner=None), Job("far / lint"), at=ago(1900))
+    at.sync()
+    found = at.shown(number)
+    assert ([job["name"] for job in found["watched"]], codes(found["alerts"])) == (
+        ["far / build"],
+        ["placement_long_wait"],
+    )
+
+
+def test_a_draft_that_goes_where_its_workflow_sends_it_raises_no_alert(at):
+    chosen = "${{ github.event.pull_request.draft && 'ubuntu-slim' || vars.LINUX_RUNNER || 'ubuntu-latest' }}"
+    at.repo.files = workflows(ci=one_job(chosen, "pull_request", "test"))
+    number = at.step("run", at.approved(BOX))["id"]
+    at.backdate(number, "ran_at", HOUR)
+    at.repo.run(Job("test", labels=("ubuntu-slim",)), pull=1, at=ago(3000))
+    at.repo.run(Job("test"), pull=2, at=ago(2000))
+    at.sync()
+    assert [job["outcome"] for job in at.shown(number)["watched"]] == ["landed", "elsewhere"]
+
+
+@pytest.mark.parametrize(("late", "stays"), [("deploy", True), ("ci", False)])
+def test_a_later_change_takes_over_the_watch_and_the_alerts_of_only_the_jobs_that_it_moves(at, late, stays):
+    at.repo.files |= workflows(deploy=one_job(READS, name="test"))
+    number = at.step("run", at.approved(BOX))["id"]
+    at.backdate(number, "ran_at", HOUR)
+    at.repo.run(on_box(wait=1801), workflow=f"{late}.yml", at=ago(3000))
+    at.sync()
+    at.step("run", at.approved("ubuntu-latest", workflow="ci.yml"))
+    at.repo.run(Job("test"), at=ago(-5))
+    at.repo.run(on_box(), workflow="deploy.yml", at=ago(-5))
+    at.sync()
+    found = at.shown(number)
+    assert (found["status"], found["is_alerting"]) == ("watching", stays)
+    assert [job["outcome"] for job in found["watched"]] == ["waited", "landed"]
 
 
 def test_only_an_owner_loosens_the_rule_on_paid_minutes(at, tmp_path):

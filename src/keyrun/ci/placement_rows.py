@@ -55,9 +55,13 @@ class PlacementRow(NamedTuple):
     """None once its alerts have been dealt with."""
 
     @property
+    def has_lapsed(self) -> bool:
+        """Of its approval."""
+        return time.time() >= (self.approved_at or 0) + APPROVAL_S
+
+    @property
     def status(self) -> Status:
-        is_stale = self.state == "approved" and time.time() >= (self.approved_at or 0) + APPROVAL_S
-        return "expired" if is_stale else self.state
+        return "expired" if self.state == "approved" and self.has_lapsed else self.state
 
     @property
     def is_alerting(self) -> bool:

@@ -10,6 +10,7 @@ from keyrun.ci.insights import actions_for, find_on_github, watched
 from keyrun.ci.placement_rows import PLACEMENTS, PlacementRow
 from keyrun.ci.placement_watch import begin_watch, is_still_claimed, release, settle_lost_runs
 from keyrun.ci.placements import find
+from keyrun.ci.sources import active_repo
 from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
 from keyrun.forge.variables import Variable, Variables
@@ -39,6 +40,7 @@ def run(hub: Hub, caller: Caller, number: str) -> WholeRequest:
     except Exception:
         release(hub, row)
         raise
+    _give_up_if_lapsed(hub, row)
     with hub.db.transaction():
         if not is_still_claimed(hub, row):
             raise UsageError("conflict", f"this run of {row.id} took so long that it was given up", "Run it again.")
@@ -58,22 +60,41 @@ def _claim(hub: Hub, caller: Caller, number: str) -> PlacementRow:
     """Writers take turns, also across servers, so of two runs only one finds it approved."""
     with hub.db.transaction():
         row = find(hub, caller, number)
-        ask = f"An admin has to approve it, signed in at {rows.page_of(hub, row)}"
         if row.status in ("running", "watching", "done"):
             message = f"{row.id} {'is being' if row.state == 'running' else 'was'} run by {row.ran_by}"
             raise UsageError("ALREADY_RUN", message, f"`keyrun runner placement list {row.id}` shows how it went.")
         if row.status == "expired":
-            raise UsageError("APPROVAL_EXPIRED", f"the approval of {row.id} is more than an hour old", ask)
+            raise _expired(hub, row)
         if row.refusal:
             raise UsageError(*row.refusal)
         if row.status == "canceled":
             raise UsageError("NOT_APPROVED", f"{row.id} was canceled", _AGAIN)
         if row.status != "approved":
-            raise UsageError("NOT_APPROVED", f"{row.id} has not been approved", ask)
+            raise UsageError("NOT_APPROVED", f"{row.id} has not been approved", _ask(hub, row))
         if other := PLACEMENTS.first(hub.db, "source = ? AND state = 'running'", row.source):
             raise UsageError("conflict", f"{other.id} is being run in this repository", "Try again when it has ended.")
         PLACEMENTS.update(hub.db, row.id, state="running", ran_by=caller.label, ran_at=time.time())
         return PLACEMENTS.get(hub.db, row.id)
+
+
+def _give_up_if_lapsed(hub: Hub, row: PlacementRow) -> None:
+    """Reading the repository can take minutes, as under a rate limit."""
+    if not active_repo(hub, row.repository):
+        release(hub, row)
+        with hub.db.transaction():
+            rows.cancel_all(hub.db, row.repository)
+        raise UsageError("NOT_APPROVED", f"{row.id} was canceled, as its repository was removed", _AGAIN)
+    if PLACEMENTS.get(hub.db, row.id).has_lapsed:
+        release(hub, row)
+        raise _expired(hub, row)
+
+
+def _expired(hub: Hub, row: PlacementRow) -> UsageError:
+    return UsageError("APPROVAL_EXPIRED", f"the approval of {row.id} is more than an hour old", _ask(hub, row))
+
+
+def _ask(hub: Hub, row: PlacementRow) -> str:
+    return f"An admin has to approve it, signed in at {rows.page_of(hub, row)}"
 
 
 def _moved(approved: Preview, current: Variable | None) -> Objection | None:

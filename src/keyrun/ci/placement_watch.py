@@ -10,12 +10,13 @@ from keyrun.forge.actions import Actions
 from keyrun.forge.variables import Variable
 from keyrun.insights import settings as cost_settings
 from keyrun.insights.placement.values import WATCHED_JOBS
-from keyrun.insights.placement.watch import Watcher
+from keyrun.insights.placement.watch import Reach, Watcher
 from keyrun.insights.records import DAY_S, Ledger, Watched
 from keyrun.insights.values import Advice, Numbers
 from keyrun.insights.window import Window
 
 _WATCH = "the placement watch"
+_HAS_RUN = "state IN ('watching', 'done')"
 _LONGEST_WATCH_S = 30 * DAY_S
 _LOST_AFTER_S = 600
 """A run renews its claim before its last two calls, which time out well within this."""
@@ -34,18 +35,20 @@ def release(hub: Hub, row: PlacementRow) -> None:
 
 
 def begin_watch(hub: Hub, row: PlacementRow, stored: Variable | None) -> None:
-    """It takes over from earlier changes of the same variable or the same jobs."""
-    moving = _moving(hub, row)
+    """It takes over from earlier changes of the same variable, and from others the jobs that it moves."""
+    reach = _reach(hub, row)
     with hub.db.transaction():
         if not is_still_claimed(hub, row):
             return
         condition = "source = ? AND (state = 'watching' OR alerted_at IS NOT NULL)"
         for earlier in PLACEMENTS.select(hub.db, condition, row.source):
-            if earlier.change.variable == row.change.variable or moving & _moving(hub, earlier):
+            if earlier.change.variable == row.change.variable or reach.covers(_reach(hub, earlier)):
                 PLACEMENTS.update(hub.db, earlier.id, state="done", alerted_at=None)
+            elif _moves_all_that_alerted(reach, earlier):
+                PLACEMENTS.update(hub.db, earlier.id, alerted_at=None)
         # Runs are dated by GitHub's clock.
         ran_at = stored.updated_at if stored else row.ran_at
-        PLACEMENTS.update(hub.db, row.id, state="watching" if moving else "done", ran_at=ran_at)
+        PLACEMENTS.update(hub.db, row.id, state="done" if reach.is_empty else "watching", ran_at=ran_at)
         note(hub.db, row.ran_by or _WATCH, "placement.run", f"{row.id}, {row.change}", row.repository)
 
 
@@ -66,8 +69,9 @@ def follow(hub: Hub, repo: Watched, queued_at: float | None) -> None:
     for row in PLACEMENTS.select(hub.db, "source = ? AND state = 'watching'", repo.source):
         since = row.ran_at or now
         window = Window(hub.db, repo, cost_settings.show(hub.db).settings, since, now)
-        moves = rows.preview_of(hub.db, row).jobs
-        watcher = Watcher(moves, window.facts.about.default_branch, window.places, queued_at)
+        newer = PLACEMENTS.select(hub.db, f"source = ? AND {_HAS_RUN} AND ran_at > ?", repo.source, since)
+        later = [(each.ran_at or now, _reach(hub, each)) for each in newer]
+        watcher = Watcher(_reach(hub, row), later, window.facts.about.default_branch, window.places, queued_at)
         jobs, alerts = watcher.first_jobs(
             each for each in ledger.active_since(since, now) if each[0].created_at > since
         )
@@ -101,5 +105,10 @@ def advice(hub: Hub, repositories: set[str]) -> list[Advice]:
     return found
 
 
-def _moving(hub: Hub, row: PlacementRow) -> set[tuple[str, str]]:
-    return {(job.workflow, job.name) for job in rows.preview_of(hub.db, row).jobs if job.outcome == "moves"}
+def _reach(hub: Hub, row: PlacementRow) -> Reach:
+    return Reach(rows.preview_of(hub.db, row))
+
+
+def _moves_all_that_alerted(reach: Reach, row: PlacementRow) -> bool:
+    moved = {job.id for job in row.watched if reach.moves(job.workflow, job.name)}
+    return all(alert.job in moved for alert in row.alerts)

@@ -158,7 +158,7 @@ def revert(number: str, reason: str | None, as_json: bool) -> None:
 @click.option(
     "--no-paid-minutes/--allow-paid-minutes",
     default=None,
-    help="Whether a private repository's jobs may be moved to GitHub's runners. Only an owner allows it again.",
+    help="Whether a private repository's jobs may be moved to hosted runners. Only an owner allows it again.",
 )
 @click.option("--paid-exception", "paid_exceptions", multiple=True, metavar="OWNER/NAME[:FILE]", help="Exempt from it.")
 @click.option("--controlled", multiple=True, metavar="PATTERN", help="Repositories that are read-only here.")

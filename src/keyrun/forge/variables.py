@@ -20,13 +20,13 @@ class Variables:
         self._api = api
         self._path = f"{repository_path}/actions"
 
-    def own(self) -> dict[str, str]:
-        """Each value on one line, and cut if it is long."""
-        return self._listed("variables")
+    def own(self, *, whole: bool = False) -> dict[str, str]:
+        """Unless `whole`, each value is on one line, and cut if it is long."""
+        return self._listed("variables", whole)
 
-    def inherited(self) -> dict[str, str]:
+    def inherited(self, *, whole: bool = False) -> dict[str, str]:
         """Likewise, those that its organization shares with it."""
-        return self._listed("organization-variables")
+        return self._listed("organization-variables", whole)
 
     def find(self, name: str) -> Variable | None:
         """One of its own, exactly as it is stored."""
@@ -42,12 +42,17 @@ class Variables:
         else:
             self._api.write("POST", every, {"name": name, "value": value}, needs=WRITE)
 
-    def _listed(self, kind: str) -> dict[str, str]:
-        return dict(self._api.pages(f"{self._path}/{kind}?per_page=30", _named, needs=READ, within="variables"))
+    def _listed(self, kind: str, whole: bool) -> dict[str, str]:
+        listed = self._api.pages(f"{self._path}/{kind}?per_page=30", _named, needs=READ, within="variables")
+        return {name: value if whole else one_line(value) for name, value in listed}
+
+
+def one_line(value: str) -> str:
+    return fields.text({"value": value}, "value")
 
 
 def _named(body: object) -> tuple[str, str]:
-    return fields.text(body, "name").upper(), fields.text(body, "value")
+    return fields.text(body, "name").upper(), fields.optional(body, "value", str) or ""
 
 
 def _exact(body: object) -> Variable:

@@ -116,7 +116,7 @@ def _renamed(proposal: Proposal) -> Iterator[Caution]:
 def _readers(proposal: Proposal) -> Iterator[Caution]:
     name, layout = proposal.change.variable, proposal.layout
     is_idle = not proposal.having("moves", "breaks", "ends")
-    is_read = any(name in each.variables for each in layout.placed.values())
+    is_read = any(name in each.variables for each in layout.placed)
     if is_idle and is_read and not proposal.having("may_move"):
         yield Caution("nothing_moves", f"The jobs that read {name} would ask for the same runners as now.")
     elif is_idle and not is_read:

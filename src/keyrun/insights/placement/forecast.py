@@ -35,7 +35,7 @@ class Forecast:
         index, names = JobIndex(moves), {lasting_name(runner.name) for runner in self._runners}
         hosted = {folded(each.labels) for each in targets if each.side == "github"}
         for series, times in history.series.items():
-            rows = index.find(series.workflow, series.occasion, series.name)
+            rows = index.find(series.workflow, series.occasion, series.name) if series.sees_variables else []
             target = next((each for row in rows if row.outcome == "moves" for each in gained(row)), None)
             is_on_own = series.place.side == "own" and series.runner in names
             if is_on_own or (series.place.side == "github" and folded(series.labels) in hosted):
@@ -68,7 +68,8 @@ class Forecast:
                 usd = sum(map(whole_minutes, runs)) * settings.price(kind)
                 (standard if kind in STANDARD else larger)[when] += usd
 
-        for (*_, place, _), times, target in self._moved:
+        for series, times, target in self._moved:
+            place = series.place
             add(0, place.kind, place.name if place.side == "own" else None, times.runs)
             if target.side == "own":
                 add(1, None, next((each.machine for each in self._own.matching([target])), ""), times.runs)

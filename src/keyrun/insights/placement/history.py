@@ -30,6 +30,8 @@ class Series(NamedTuple):
     place: Place
     runner: str
     """An own runner, or the name that stands for runners that each took one job."""
+    sees_variables: bool
+    """GitHub gives none to a fork's pull request."""
 
 
 @dataclass
@@ -47,9 +49,12 @@ class History:
         self.fork_jobs = 0
         branch = window.facts.about.default_branch
         for run, placed in window.runs(with_steps=False):
+            sees_variables = run.fork is None or run.event != "pull_request"
             for job, _, place in (each for each in placed if each.job.was_picked_up):
                 runner = lasting_name(job.runner) if place.side == "own" and not place.is_fleeting else place.name
-                key = Series(run.workflow, job.name, occasion_of(run, branch), job.labels, place, runner)
+                key = Series(
+                    run.workflow, job.name, occasion_of(run, branch), job.labels, place, runner, sees_variables
+                )
                 if host := host_of(job.runner):
                     self.hosts[runner] = host
                 self.series[key].created.append(job.created_at)

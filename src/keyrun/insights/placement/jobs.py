@@ -1,8 +1,8 @@
 """Each job of the default branch's workflows in every situation, before and after a change of one variable."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from keyrun.insights.definitions import Definitions
@@ -12,22 +12,50 @@ from keyrun.insights.placement.values import Move, Outcome, PlacedJob, Target
 from keyrun.model.errors import Location
 from keyrun.workflows import situations
 from keyrun.workflows.document import Node
+from keyrun.workflows.expressions.values import Value
 from keyrun.workflows.placement import Placement
 from keyrun.workflows.runs_on import Runner
+from keyrun.workflows.situations import Repository, Situation
+from keyrun.workflows.triggers import Trigger
 from keyrun.workflows.workflow import Job
 
-_SITUATIONS = (situations.main, situations.pull_request, situations.dependabot, situations.other)
 _OUTCOMES = ("breaks", "moves", "may_move", "ends", "stays")
 
 
+_ASSUMED = (
+    "actor", "triggering_actor", "base_ref", "event.sender",
+    "event.pull_request.user", "event.pull_request.draft", "event.pull_request.base.ref",
+)  # fmt: skip
+
+
+class _Unusual(Situation):
+    """Like the usual one, but it may be a bot's, a draft, or for another branch."""
+
+    def contexts(self, event: str, trigger: Trigger) -> dict[str, Value]:
+        contexts = super().contexts(event, trigger)
+        for *parents, name in (path.split(".") for path in _ASSUMED):
+            table = contexts["github"]
+            for parent in parents:
+                table = table.get(parent) if isinstance(table, dict) else None
+            if isinstance(table, dict):
+                table.pop(name, None)
+        return contexts
+
+
+def _situations(repository: Repository) -> list[Situation]:
+    usual = situations.main(repository), situations.pull_request(repository)
+    unusual = (_Unusual(each.name, repository, each.events) for each in usual)
+    return [*usual, situations.dependabot(repository), situations.other(repository), *unusual]
+
+
 class _Slot(NamedTuple):
-    """It names one job under both values of the variable, as the job's own name may hold the value."""
+    """It names the legs of one job under both values of the variable."""
 
     workflow: str
     jobs: tuple[str, ...]
     situation: str
     event: str
-    leg: int
+    is_unusual: bool
 
     @property
     def occasion(self) -> str:
@@ -39,24 +67,31 @@ class Layout:
 
     def __init__(self, definitions: Definitions) -> None:
         self.definitions = definitions
-        self.placed: dict[_Slot, Placement] = {}
-        legs: Counter[object] = Counter()
+        self._legs: defaultdict[_Slot, list[Placement]] = defaultdict(list)
         for workflow in definitions.workflows.by_path.values():
-            for situation in (make(definitions.repository) for make in _SITUATIONS):
+            for situation in _situations(definitions.repository):
                 for each in definitions.placements(workflow, situation):
-                    key = each.workflow, each.jobs, situation.name, each.event
-                    legs[key] += 1
-                    self.placed[_Slot(*key, legs[key])] = each
+                    slot = _Slot(each.workflow, each.jobs, situation.name, each.event, isinstance(situation, _Unusual))
+                    self._legs[slot].append(each)
+        self.placed = [each for slot, legs in self._legs.items() if not slot.is_unusual for each in legs]
         self._jobs = {job.node["uses" if job.uses else "runs-on"].at: job for _, job in definitions.jobs()}
-        self.running = {(each.workflow, each.jobs) for each in self.placed.values() if each.runs is not False}
+        self.running = {(each.workflow, each.jobs) for each in self.placed if each.runs is not False}
+        self._usual: defaultdict[object, set[Runner]] = defaultdict(set)
+        for each in self.placed:
+            if each.runs is not False or (each.workflow, each.jobs) not in self.running:
+                self._usual[each.workflow, each.jobs, each.event].update(each.runners)
 
-    def possible(self, running: set[tuple[str, tuple[str, ...]]]) -> dict[_Slot, Placement]:
+    def possible(self, running: set[tuple[str, tuple[str, ...]]]) -> dict[_Slot, list[Placement]]:
         """A job that is not among `running` may still run, as after a failure, so it counts in every situation."""
         return {
-            slot: each
-            for slot, each in self.placed.items()
-            if each.runs is not False or (each.workflow, each.jobs) not in running
+            slot: [each for each in legs if each.runs is not False or (each.workflow, each.jobs) not in running]
+            for slot, legs in self._legs.items()
         }
+
+    def is_telling(self, slot: _Slot, leg: Placement | None) -> bool:
+        """An unusual situation is worth a row only if it sends the job where no other does."""
+        usual = self._usual[slot.workflow, slot.jobs, slot.event]
+        return leg is not None and not (slot.is_unusual and usual.issuperset(leg.runners))
 
     def job_at(self, at: Location) -> Job:
         return self._jobs[at]
@@ -68,7 +103,9 @@ def placed_jobs(layout: Layout, own_runners: OwnRunners) -> list[PlacedJob]:
             each.workflow, each.name, (slot.occasion,), _targets(each, own_runners), _why_there(each),
             each.variables, [], *each.at,
         )
-        for slot, each in layout.possible(layout.running).items()
+        for slot, legs in layout.possible(layout.running).items()
+        for each in legs
+        if layout.is_telling(slot, each)
     )  # fmt: skip
 
 
@@ -77,9 +114,9 @@ def moves(before: Layout, after: Layout, variable: str, own_runners: OwnRunners)
 
     def rows() -> Iterator[Move]:
         olds, news = (each.possible(before.running | after.running) for each in (before, after))
-        for slot in olds | news:
-            old, new = olds.get(slot), news.get(slot)
-            if shown := new or old:
+        pairs = ((slot, *pair) for slot in olds | news for pair in _paired(olds.get(slot, []), news.get(slot, [])))
+        for slot, old, new in pairs:
+            if (shown := new or old) and (before.is_telling(slot, old) or after.is_telling(slot, new)):
                 is_followed = not after.job_at(shown.at).uses
                 outcome, reason = _compared(
                     old, new, variable, is_followed, {slot.workflow, shown.at.path} & mentioning
@@ -100,6 +137,28 @@ def mentions(node: Node, variable: str) -> bool:
 def gained(move: Move) -> list[Target]:
     """Where it can go that it could not before. If it only loses a place, its work goes to the others."""
     return [each for each in move.after if _key(each) not in set(map(_key, move.before))] or list(move.after)
+
+
+def _paired(olds: list[Placement], news: list[Placement]) -> list[tuple[Placement | None, Placement | None]]:
+    """The value can rename a matrix's legs, and change which ones it includes, so their order does not tell."""
+    keys: tuple[Callable[[Placement], object], ...] = lambda leg: (leg.name, leg.runners), _name_without_labels
+    left, found = dict(enumerate(olds)), dict[int, Placement]()
+    for key in keys:
+        alike: defaultdict[object, list[int]] = defaultdict(list)
+        for position in reversed(left):
+            alike[key(left[position])].append(position)
+        for position, new in enumerate(news):
+            if position not in found and (same := alike[key(new)]):
+                found[position] = left.pop(same.pop())
+    rest = iter(left.values())
+    return [*((found.get(n) or next(rest, None), new) for n, new in enumerate(news)), *((old, None) for old in rest)]
+
+
+def _name_without_labels(leg: Placement) -> str:
+    name = leg.name
+    for runner in leg.runners:
+        name = name.replace(", ".join(runner.labels), "")
+    return name
 
 
 def _compared(
@@ -137,7 +196,7 @@ def _why_there(placed: Placement) -> str:
 
 def _fault(placed: Placement) -> str | None:
     """No runner has a label that is JSON, so such a job waits for a day and fails."""
-    as_text = (label for runner in placed.runners for label in runner.labels if label[0] in '["{')
+    as_text = (label for runner in placed.runners for label in runner.labels if label[0] in "[{" or '"' in label)
     return placed.fault or next((f"the text {label} as one label, for lack of fromJSON()" for label in as_text), None)
 
 

@@ -15,6 +15,7 @@ from keyrun.insights.placement.cautions import named
 from keyrun.insights.placement.proposal import Proposal
 from keyrun.insights.placement.runners import folded
 from keyrun.insights.placement.values import KnownRunner, Objection, Target
+from keyrun.insights.prices import is_rented
 from keyrun.insights.runner_names import host_label, host_of, lasting_name, service_name
 from keyrun.insights.settings import Name
 from keyrun.model.errors import UsageError, did_you_mean
@@ -26,6 +27,7 @@ _FORMS = {
     "controlled": "write OWNER/NAME, in which * stands for any text",
 }
 _ANY_JOB = "0" * 8
+_DEFAULT_LABELS = frozenset({"self-hosted", "linux", "windows", "macos", "x64", "arm", "arm64"})
 _CHANGE_IT = "`keyrun runner policy` shows the policy."
 
 Exempt = Annotated[str, StringConstraints(strip_whitespace=True, pattern=rf"^{_PART}/{_PART}(:{_PART}\.ya?ml)?$")]
@@ -35,7 +37,7 @@ Controlled = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^
 @pydantic.dataclasses.dataclass(frozen=True, config=ConfigDict(extra="forbid"))
 class CiPolicy:
     no_paid_minutes: bool = False
-    """No job of a private repository is moved to GitHub's runners."""
+    """No job of a private repository is moved to GitHub's runners, or a vendor's."""
     paid_exceptions: Annotated[list[Exempt], Field(max_length=200)] = field(default_factory=list)
     controlled: Annotated[list[Controlled], Field(max_length=200)] = field(default_factory=list)
     """Patterns of the repositories whose variables something else manages."""
@@ -102,6 +104,9 @@ def _controlled(policy: CiPolicy, slugs: set[str]) -> Iterator[tuple[str, str]]:
 
 
 def _standby(policy: CiPolicy, proposal: Proposal) -> Iterator[tuple[str, str]]:
+    # GitHub forgets a runner that stays switched off, as one on standby may.
+    known = [name for runner in proposal.ground.own_runners.known for name in _names(runner)]
+    unseen = next((pattern for pattern in policy.standby if not _first_match([pattern], known)), None)
     for target in proposal.targets if policy.standby else ():
         # A just-in-time runner may never have been listed, but its names follow from its label.
         hosts = [label.removeprefix(host_label("")) for label in folded(target.labels) if label.startswith("keyrun-")]
@@ -121,6 +126,9 @@ def _standby(policy: CiPolicy, proposal: Proposal) -> Iterator[tuple[str, str]]:
             gap = next(gap for gap in proposal.ground.facts.gaps if gap.code.endswith("runners_not_listed"))
             loss, _, hint = gap.message.partition(". ")
             yield f"{loss}, so one with {target} may be on standby", hint
+        elif unseen and target.labels and folded(target.labels) <= _DEFAULT_LABELS:
+            why = f"the standby runners {unseen} are not registered now, and could take jobs that ask for {target}"
+            yield why, "Name a label that only the runners that you mean have."
 
 
 def _paid(policy: CiPolicy, proposal: Proposal, slugs: set[str]) -> Iterator[tuple[str, str]]:
@@ -132,12 +140,12 @@ def _paid(policy: CiPolicy, proposal: Proposal, slugs: set[str]) -> Iterator[tup
     ask = "An owner can add an exception with `keyrun runner policy --paid-exception`."
 
     def paid(targets: Iterable[Target]) -> Target | None:
-        return next((each for each in targets if each.side != "own"), None)
+        return next((each for each in targets if each.side != "own" or is_rented(each.labels)), None)
 
     jobs = [job for job in bound if paid(proposal.targets_of(job))]
     if target := paid(proposal.targets_of(jobs[0]) if jobs else () if moving else proposal.named):
         subject = f"{named(jobs) or 'any job that reads it'} of this private repository"
-        if target.side == "github":
+        if target.side != "unknown":
             yield f"{subject} would use paid minutes on {target}", ask
         else:
             why = f"{subject} may use paid minutes, as no own runner is known to have {target}"

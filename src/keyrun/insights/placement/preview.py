@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from keyrun.db.protocol import Records
 from keyrun.forge.actions import Actions
+from keyrun.forge.variables import one_line
 from keyrun.insights.costs import costs
 from keyrun.insights.fetching import Manners
 from keyrun.insights.placement import policy, variable
@@ -46,10 +47,12 @@ def show(db: Records, actions: Actions, repo: Watched, manners: Manners) -> Plac
     ours = (name for name in (*(own or ()), *inherited) if name.startswith(variable.ONE_WORKFLOW))
     variables = []
     for name in () if own is None else sorted({variable.EVERY_WORKFLOW, *readers, *ours}):
-        shown = PlacementVariable(
-            name, inherited.get(name), "organization" if name in inherited else None, readers[name]
-        )
-        variables.append(shown._replace(value=own[name], set_by="repository") if own and name in own else shown)
+        if own and name in own:
+            variables.append(PlacementVariable(name, one_line(own[name]), "repository", readers[name]))
+        elif name in inherited:
+            variables.append(PlacementVariable(name, one_line(inherited[name]), "organization", readers[name]))
+        else:
+            variables.append(PlacementVariable(name, None, None, readers[name]))
     jobs = [job._replace(ran_on=list(map(RanOn._make, ran[id(job)].most_common()))) for job in jobs]
     return Placements(repo.name, COST_DAYS, variables, ground.own_runners.known, ground.gaps, jobs)
 

@@ -57,7 +57,7 @@ def survey(db: Records, actions: Actions, manners: Manners, *, needs_variables: 
         )
 
     def read_variables() -> tuple[dict[str, str], dict[str, str]]:
-        return variables.own(), variables.inherited() if about.is_of_organization else {}
+        return variables.own(whole=True), variables.inherited(whole=True) if about.is_of_organization else {}
 
     loss = "variables cannot be read, so it is not known where the jobs that read one go"
     both = patiently(read_variables) if needs_variables else optional(read_variables, "variables_not_read", loss)
