@@ -122,7 +122,7 @@ def test_the_service_gives_each_job_a_new_runner_and_sandbox_and_a_kill_for_memo
 def test_with_the_server_hanging_the_services_job_passes_and_an_idle_runner_is_deregistered(hub, repo, tmp_path):
     hub.release = RUNNER.read_bytes()
     machine = Machine(tmp_path, hub)
-    machine.add()
+    machine.add("--host", "lonely")  # or the heartbeat of a test that runs meanwhile would take it for its own
     with socket.create_server(("127.0.0.1", 0)) as hanging:
         health = {"KEYRUN_SERVER": f"http://127.0.0.1:{hanging.getsockname()[1]}", "KEYRUN_RUNNER_KEY": "key"}
         with machine.service(**health) as service:
