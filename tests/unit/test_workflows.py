@@ -8,7 +8,7 @@ from keyrun.workflows.document import read_document
 from keyrun.workflows.expressions.evaluate import Scope
 from keyrun.workflows.matrix import legs
 from keyrun.workflows.placement import place
-from keyrun.workflows.runs_on import Runner
+from keyrun.workflows.runs_on import Runner, possible_runners
 from keyrun.workflows.triggers import matches
 from keyrun.workflows.workflow import read_workflow, read_workflows
 
@@ -375,3 +375,8 @@ def test_a_runs_on_that_github_would_refuse_has_a_fault_and_one_that_is_only_unk
     """
     faults = {name: bool(each.fault) for name, each in placed(source, variables={"OWN": "box"}).items()}
     assert faults == {"empty": True, "not-json": True, "maybe": True, "unknown": False}
+
+
+def test_a_list_with_an_empty_label_asks_for_no_runner():
+    assert possible_runners(["self-hosted", ""]) == (Runner(()),)
+    assert possible_runners({"group": "own"}) == (Runner((), "own"),)

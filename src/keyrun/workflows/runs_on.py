@@ -24,7 +24,10 @@ def possible_runners(wanted: Value) -> tuple[Runner, ...]:
         flat = [label for item in listed for label in (item if isinstance(item, list) else [item])]
         if not all(map(is_primitive, [*flat, group])):
             return ()
-        found.append(Runner(tuple(filter(None, map(text, flat))), text(group)))
+        named = tuple(filter(None, map(text, flat)))
+        # GitHub's schema allows no empty label in a list.
+        is_refused = isinstance(labels, list) and len(named) < len(flat)
+        found.append(Runner(()) if is_refused else Runner(named, text(group)))
     return tuple(dict.fromkeys(found))
 
 
