@@ -33,6 +33,12 @@ def test_the_env_files_other_bytes_are_kept_and_twice_is_once(hooks, tmp_path, o
     assert hooks("remove")["is_changed"] and env.read_bytes() == kept
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_an_earlier_hook_is_found_after_any_line_ending_that_the_runner_takes(hooks, machine, newline):
+    machine.write({"it's$here/.env": newline.join(["A=1", f"{STARTED}=/a.sh", f"#{COMPLETED}=/b.sh", ""])})
+    assert hooks("install")["earlier_hooks"] == ["/a.sh"]
+
+
 def test_an_earlier_hook_still_runs_and_can_still_refuse_a_job(hooks, machine, tmp_path):
     line = f"\ufeff{STARTED}={tmp_path}/gate&keeper.sh\n"
     machine.write({"it's$here/.env": line, "gate&keeper.sh": "echo asked; false; echo not reached"})

@@ -93,8 +93,8 @@ def _install(settings: "_EnvFile", home: str, host: str | None) -> Hooks:
         message = "the runner cannot start a hook whose path has a space, a quote or a backslash: every job would fail"
         raise UsageError("bad_hook", message, f"Move {settings.folder}.")
     if odd := [path for path in earlier.values() if os.path.splitext(path)[1].lower() not in _SHELLS]:
-        message = f"the hook {odd[0]} is neither a .sh nor a .ps1 script, so keyrun's cannot call it"
-        raise UsageError("bad_hook", message, "Call it from a .sh script, and name that in .env.")
+        message = f"the hook {odd[0]!r} ends in neither .sh nor .ps1, so keyrun's cannot call it"
+        raise UsageError("bad_hook", message, "Name such a script in .env, with no quotes or trailing spaces.")
     words = {"folder": shlex.quote(folder), "home": shlex.quote(home), "seconds": GIVE_UP_S}
     words["keyrun"] = (f"KEYRUN_RUNNER_HOST={host} " if host else "") + shlex.join(COMMAND)
     os.makedirs(folder, exist_ok=True)
@@ -134,7 +134,7 @@ class _EnvFile:
 
     @staticmethod
     def _line(name: str) -> re.Pattern[bytes]:
-        return re.compile(rb"(?m)^(?P<mark>(?:\xef\xbb\xbf)?)%b=(?P<value>[^\r\n]*)\r?\n?" % name.encode())
+        return re.compile(rb"(?<![^\r\n])(?P<mark>(?:\xef\xbb\xbf)?)%b=(?P<value>[^\r\n]*)\r?\n?" % name.encode())
 
 
 def _earlier(settings: _EnvFile) -> dict[str, str]:
