@@ -32,16 +32,12 @@ def main() -> NoReturn:
 def _dispatch(args: Sequence[str]) -> int:
     import click
 
-    from keyrun.cli import (  # noqa: F401
-        admin_commands,
-        diagnose_commands,
-        machine_commands,
-        placement_commands,
-        runner_commands,
-        server_commands,
-    )
+    from keyrun.cli import admin_commands, diagnose_commands, runner_commands, server_commands  # noqa: F401
     from keyrun.cli.commands import keyrun
     from keyrun.cli.output import print_error
+
+    if "runner" in args:  # no other command should pay for declaring these
+        from keyrun.cli import machine_commands, placement_commands  # noqa: F401
 
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
     try:
