@@ -2,6 +2,7 @@ import pytest
 
 from tests.support import services
 from tests.support.gitea import gitea
+from tests.support.github import github
 from tests.support.site import Site
 
 
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(items):
 def gitea_server(tmp_path_factory):
     with gitea(tmp_path_factory.mktemp("gitea")) as server:
         yield server
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with github(tmp_path / "github") as hub:
+        yield hub
 
 
 @pytest.fixture(scope="session")

@@ -8,19 +8,12 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from tests.support.github import github
 from tests.support.github_site import BAD, OnGitHub, install_app
 from tests.support.repo import wait_until
 from tests.support.site import held
 
 RECORDED = Path(__file__).resolve().parents[3] / "shared/corpora/github-webhooks"
 BETTER = {"t.sh": "true # better\n"}
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with github(tmp_path / "github") as hub:
-        yield hub
 
 
 @pytest.fixture

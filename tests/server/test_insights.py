@@ -11,7 +11,6 @@ from playwright.sync_api import expect
 from keyrun.db.server import Database
 from keyrun.db.upgrade import upgrade
 from tests.support.browser import PHONE, chromium, serious_violations, sign_in, window
-from tests.support.github import github
 from tests.support.github_actions import DAY, Job, ago, failed
 from tests.support.insights import HEAD, SLUG, login, pytest_log
 from tests.support.mcp import called, served
@@ -20,12 +19,6 @@ from tests.support.site import Site
 
 LOST = "The self-hosted runner lost communication with the server."
 MARKUP = "<img/src=x/onerror=alert(1)>"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with github(tmp_path / "github") as hub:
-        yield hub
 
 
 @pytest.fixture

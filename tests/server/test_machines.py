@@ -9,7 +9,6 @@ from contextlib import closing
 import pytest
 
 from tests.support.browser import PHONE, chromium, serious_violations, sign_in, window
-from tests.support.github import github
 from tests.support.github_actions import EXIT_1, Job, ago, failed
 from tests.support.health import GIB, MIB, heartbeat, job_report
 from tests.support.insights import SLUG, codes, only, pytest_log
@@ -25,12 +24,6 @@ HOG = "python3 -c 'kept = [b\"x\" * (1 << 24) for _ in range({})]; import time; 
 SYSCALL = "python3 -c 'import ctypes, sys; sys.exit(ctypes.CDLL(None).syscall({}) < 0)'"
 EXIT_137 = "Process completed with exit code 137."
 MARKUP = "<img/src=x/onerror=alert(1)>"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with github(tmp_path / "github") as hub:
-        yield hub
 
 
 @pytest.fixture
@@ -119,7 +112,9 @@ def test_the_service_gives_each_job_a_new_runner_and_sandbox_and_a_kill_for_memo
     assert not list(machine.root.rglob("job-*")) and hub.token not in service.log.read_text()
 
 
-def test_with_the_server_hanging_the_services_job_passes_and_an_idle_runner_is_deregistered(hub, repo, tmp_path):
+def test_with_the_server_hanging_or_down_the_services_job_passes_and_an_idle_runner_is_deregistered(
+    hub, repo, tmp_path
+):
     hub.release = RUNNER.read_bytes()
     machine = Machine(tmp_path, hub)
     machine.add("--host", "lonely")  # or the heartbeat of a test that runs meanwhile would take it for its own
@@ -131,10 +126,14 @@ def test_with_the_server_hanging_the_services_job_passes_and_an_idle_runner_is_d
             awaited(service, lambda: len(hub.sessions) == 2)
             hanging.close()
             awaited(service, lambda: f"the report on run {queued.run.id} was not taken" in service.log.read_text())
+            while_down = hub.queue_job(SLUG, "true")
+            assert awaited(service, lambda: while_down.result)["conclusion"] == "succeeded"
+            awaited(service, lambda: len(hub.sessions) == 3)
+            awaited(service, lambda: f"the report on run {while_down.run.id} was not taken" in service.log.read_text())
             service.kill()
     with machine.service() as service:
-        awaited(service, lambda: len(hub.sessions) == 3)
-        assert [runner["id"] for runner in repo.runners] == [3]
+        awaited(service, lambda: len(hub.sessions) == 4)
+        assert [runner["id"] for runner in repo.runners] == [4]
         service.send_signal(signal.SIGTERM)
         assert (service.wait(60), repo.runners) == (0, [])
 

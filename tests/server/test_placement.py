@@ -10,7 +10,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import PHONE, chromium, person, serious_violations, sign_in, text_of, window
-from tests.support.github import github
 from tests.support.github_actions import HOUR, Job, ago
 from tests.support.github_schemas import Refusal
 from tests.support.insights import codes
@@ -76,12 +75,6 @@ class Placing:
     def alert_metric(self):
         text = self.site.http.get(f"{self.site.url}/metrics", headers={"authorization": f"Bearer {self.site.owner}"})
         return float(text.text.partition(f'keyrun_placement_alerts{{repo="{self.name}"}} ')[2].split()[0])
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with github(tmp_path / "github") as hub:
-        yield hub
 
 
 @pytest.fixture(scope="module")
