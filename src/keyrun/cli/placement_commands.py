@@ -1,7 +1,6 @@
 """`keyrun runner placement` and `keyrun runner policy`: moving GitHub Actions' jobs between runners."""
 
 from collections.abc import Callable
-from contextlib import closing
 from functools import wraps
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,18 +8,15 @@ import click
 
 from keyrun.cli.commands import json_option
 from keyrun.cli.output import show
-from keyrun.cli.progress import progress_for
-from keyrun.cli.runner_commands import repo_option, runner
+from keyrun.cli.runner_commands import ask_source, direct_option, repo_option, runner
 from keyrun.model.errors import UsageError
 
 if TYPE_CHECKING:
-    from keyrun.client.insights import Source
     from keyrun.client.placements import Requests
     from keyrun.insights.placement.values import Wanted, WholeRequest
 
 T = TypeVar("T")
 
-_direct_option = click.option("--direct", is_flag=True, help="Ignore KEYRUN_SERVER.")
 _reason_option = click.option("--reason", metavar="TEXT", help="For whoever approves it.")
 _id_argument = click.argument("number", metavar="ID")
 
@@ -45,13 +41,6 @@ def _change_options(command: Callable[..., T]) -> Callable[..., T]:
     return wanting
 
 
-def _ask(repo: str | None, direct: bool, question: Callable[["Source", str | None], T]) -> T:
-    from keyrun.client.insights import ask
-
-    with closing(progress_for(on_stdout=False)) as progress:
-        return ask(click.get_current_context().obj, progress, repo, question, is_direct=direct)
-
-
 def _show_request(call: Callable[["Requests"], "WholeRequest"], as_json: bool) -> None:
     from keyrun.cli import placement_text
     from keyrun.client.placements import Requests
@@ -70,24 +59,24 @@ def placement() -> None:
 
 @placement.command("show")
 @repo_option
-@_direct_option
+@direct_option
 @json_option
 def show_placement(repo: str | None, direct: bool, as_json: bool) -> None:
     """List what each job asks for now, and where it ran."""
     from keyrun.cli import placement_text
 
-    show(_ask(repo, direct, lambda source, name: source.placements(name)), as_json, placement_text.placements)
+    show(ask_source(repo, direct, lambda source, name: source.placements(name)), as_json, placement_text.placements)
 
 
 @placement.command()
 @_change_options
-@_direct_option
+@direct_option
 @json_option
 def preview(repo: str | None, wanted: "Wanted", direct: bool, as_json: bool) -> None:
     """Say which jobs would move, and what that would do to waits and cost. It changes nothing."""
     from keyrun.cli import placement_text
 
-    show(_ask(repo, direct, lambda source, name: source.preview(name, wanted)), as_json, placement_text.preview)
+    show(ask_source(repo, direct, lambda source, name: source.preview(name, wanted)), as_json, placement_text.preview)
 
 
 @placement.command()

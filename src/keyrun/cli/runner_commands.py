@@ -18,7 +18,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 repo_option = click.option("--repo", metavar="OWNER/NAME", help="Default: this clone's remote.")
-_direct_option = click.option("--direct", is_flag=True, help="Ignore KEYRUN_SERVER.")
+direct_option = click.option("--direct", is_flag=True, help="Ignore KEYRUN_SERVER.")
 
 
 def _report_options(days: int) -> Callable[[F], F]:
@@ -38,12 +38,14 @@ def _change_options(command: F) -> F:
 
 
 def _with(command: F, *options: Callable[[F], F]) -> F:
-    for option in reversed((*options, _direct_option, json_option)):
+    for option in reversed((*options, direct_option, json_option)):
         command = option(command)
     return command
 
 
-def _ask(repo: str | None, direct: bool, question: Callable[["Source", str | None], T], is_all: bool = False) -> T:
+def ask_source(
+    repo: str | None, direct: bool, question: Callable[["Source", str | None], T], is_all: bool = False
+) -> T:
     from keyrun.client.insights import ask
 
     with closing(progress_for(on_stdout=False)) as progress:
@@ -72,7 +74,7 @@ def status(repo: str | None, is_all: bool, days: int, refresh: bool, direct: boo
             source.overview(scope, "all", None) if as_json else source.overview(scope, "failed", runner_text.FAILURES)
         )
 
-    show(_ask(repo, direct, question, is_all), as_json, runner_text.overview)
+    show(ask_source(repo, direct, question, is_all), as_json, runner_text.overview)
 
 
 @runner.command()
@@ -82,7 +84,7 @@ def compare(repo: str | None, is_all: bool, days: int, refresh: bool, direct: bo
     from keyrun.cli import runner_text
     from keyrun.insights.values import Scope
 
-    found = _ask(repo, direct, lambda source, name: source.costs(Scope(name, is_all, days, refresh)), is_all)
+    found = ask_source(repo, direct, lambda source, name: source.costs(Scope(name, is_all, days, refresh)), is_all)
     show(found, as_json, runner_text.costs)
 
 
@@ -97,7 +99,7 @@ def verdict(repo: str | None, pull_request: int | None, run: int | None, direct:
     from keyrun.insights.values import Asked
 
     _require_one(pull_request, run)
-    found = _ask(repo, direct, lambda source, name: source.verdict(name, Asked(pull_request, run)))
+    found = ask_source(repo, direct, lambda source, name: source.verdict(name, Asked(pull_request, run)))
     show(found, as_json, runner_text.verdict)
     return found.exit_status
 
@@ -116,7 +118,7 @@ def rerun(
     from keyrun.insights.values import Asked
 
     _require_one(pull_request, run)
-    done = _ask(repo, direct, lambda source, name: source.rerun(name, Asked(pull_request, run), is_dry=dry_run))
+    done = ask_source(repo, direct, lambda source, name: source.rerun(name, Asked(pull_request, run), is_dry=dry_run))
     show(done, as_json, runner_text.rerun)
     return done.exit_status
 
@@ -189,4 +191,4 @@ def _change_settings(change: Callable[["CostSettings"], "CostSettings"] | None, 
         shown = source.settings()
         return source.save_settings(change(shown.settings)) if change else shown
 
-    show(_ask(None, direct, question, is_all=True), as_json, runner_text.settings)
+    show(ask_source(None, direct, question, is_all=True), as_json, runner_text.settings)

@@ -118,4 +118,5 @@ _ENVIRONMENT.globals |= {
     "bars": plots.bars,
     "draw": drawing.draw,
     "live_log_size": LIVE_LOG_SIZE,
+    "memory_of": wording.memory_of,
 }

@@ -162,7 +162,13 @@ class Actions:
         return self._api.pages(f"{self._path}{path}per_page={PAGE}", read, needs=needs, within=within)
 
 
-def repositories_of(api: Api, owner: str | None) -> list[str]:
+def repositories_in_scope(api: Api, slug: str | None, *, is_all: bool) -> list[str]:
+    """That one, or with `is_all` every one of its account."""
+    listed = _repositories_of(api, slug and slug.partition("/")[0]) if is_all else []
+    return sorted({name.lower(): name for name in filter(None, [slug, *listed])}.values(), key=str.lower)
+
+
+def _repositories_of(api: Api, owner: str | None) -> list[str]:
     """Those that are not archived, of an account or else of whoever is logged in."""
 
     def listed(path: str) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 from keyrun.forge import actions as github
-from keyrun.forge.actions import Actions, repositories_of
+from keyrun.forge.actions import Actions, repositories_in_scope
 from keyrun.forge.actions_values import About, Runner
 from keyrun.forge.github_login import Login
 from keyrun.forge.http import Refused
@@ -59,8 +59,7 @@ def audit(login: Login, slug: str | None, heard_of: Collection[str] | None, obse
     """`heard_of` are the runners that a server's heartbeats list, if there is a server."""
     found, shared = Audit(), dict[str, list[Runner] | None]()
     with closing(login.open()) as api:
-        listed = repositories_of(api, slug and slug.partition("/")[0]) if is_all else []
-        names = sorted({name.lower(): name for name in filter(None, [slug, *listed])}.values(), key=str.lower)
+        names = repositories_in_scope(api, slug, is_all=is_all)
         for name in names:
             observer.preparing(f"reading {name}")
             try:

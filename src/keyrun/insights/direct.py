@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from keyrun.db.protocol import Records
-from keyrun.forge.actions import Actions, repositories_of
+from keyrun.forge.actions import Actions, repositories_in_scope
 from keyrun.forge.github_login import Login
 from keyrun.forge.protocol import ForgeError
 from keyrun.insights import records
@@ -117,8 +117,7 @@ class Direct:
             return replace(found, missing=[*gaps, *found.missing])
 
         with closing(self._login.open()) as api:
-            listed = repositories_of(api, slug and slug.partition("/")[0]) if scope.is_all else []
-            names = sorted({name.lower(): name for name in filter(None, [slug, *listed])}.values(), key=str.lower)
+            names = repositories_in_scope(api, slug, is_all=scope.is_all)
             return in_store(self._observer, lambda store: synced(store.db))
 
     def _slug(self, given: str | None) -> str:
