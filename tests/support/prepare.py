@@ -17,7 +17,7 @@ from keyrun.toolchains import builtin, lock
 from keyrun.toolchains.conda import Conda
 from keyrun.toolchains.host import host_platform
 from keyrun.toolchains.install import Installer
-from tests.support import js, services
+from tests.support import clients, js, services
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 CACHE = CHECKOUT / ".cache"
@@ -76,8 +76,9 @@ def main():
     installer = Installer(str(CACHE / "keyrun"), sandbox_owner(), Progress(sys.stderr), threading.Event())
     with ThreadPoolExecutor() as pool:
         beside = [pool.submit(download_wheels), pool.submit(js.download, installer.helper("nodejs@24", "node"))]
-        beside.append(pool.submit(services.download))
+        beside += [pool.submit(services.download), pool.submit(clients.download, installer)]
         install_toolchains(installer)
+        clients.find_toolchains(installer, LOCK)
         pack_runner(installer)
         for download in beside:
             download.result()
