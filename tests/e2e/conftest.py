@@ -58,7 +58,7 @@ def go_caches(tmp_path_factory, worker_id):
 
 @pytest.fixture
 def compiled_go_library(repo, go_caches):
-    """Spares a test the compiling of Go's standard library. Not for tests of how that gets into the cache."""
+    """Spares a test the compiling of `testing` and all below it. To see the cache fill, import something else."""
     repo.home.mkdir(mode=0o700, exist_ok=True)
     subprocess.run(["cp", "-alT", go_caches, repo.home / "caches"], check=True)
 

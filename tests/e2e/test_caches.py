@@ -12,6 +12,7 @@ CHECK = """\
 package app
 
 import (
+\t_ "container/ring"
 \t"os"
 \t"testing"
 )
@@ -34,6 +35,7 @@ def adding(name, letter, then="true"):
     return f'task(name = "{name}", run = {json.dumps(script)}, caches = ["sccache"], timeout = "60s")\n'
 
 
+@pytest.mark.usefixtures("compiled_go_library")
 def test_go_compiles_only_what_changed_and_never_trusts_file_times(locked):
     repo = locked.define(
         f'task(name = "test", kind = "test", run = "go test -x -vet=off ./... 2>&1 | cut -c-200", {GO})',
@@ -46,7 +48,7 @@ def test_go_compiles_only_what_changed_and_never_trusts_file_times(locked):
         },
     )
     repo.run(status=1)
-    assert " -p runtime " in repo.log("test")
+    assert " -p container/ring " in repo.log("test"), "this part of the standard library was not compiled yet"
 
     repo.write({"testdata/answer": "ok"}).run()
     assert "/compile " not in repo.log("test"), "the failed run's work was kept"
@@ -59,7 +61,8 @@ def test_go_compiles_only_what_changed_and_never_trusts_file_times(locked):
         "non.go": '//go:build !other\n\npackage app\n\nconst Answer = "no"\n',
     }
     repo.write({**swapped, "testdata/answer": "ok"}).run(status=1)
-    assert " -p app " in repo.log("test") and " -p runtime " not in repo.log("test")
+    log = repo.log("test")
+    assert " -p app " in log and " -p container/ring " not in log and " -p runtime " not in log
     assert not {"trim.txt", "testexpire.txt", "README"} & entries(repo)
 
 

@@ -240,6 +240,7 @@ def test_the_version_comes_from_go_mod(repo, lines, wanted):
     assert f'[toolchain("{wanted}")]' in repo.keyrun("init", "--dry-run").text
 
 
+@pytest.mark.usefixtures("compiled_go_library")
 def test_a_module_is_downloaded_built_and_tested_and_an_edit_compiles_only_itself(go):
     with registries(go) as served:
         first, second = (served.go.publish("example.test/lib", version) for version in ("v1.0.0", "v1.1.0"))
@@ -250,6 +251,7 @@ def test_a_module_is_downloaded_built_and_tested_and_an_edit_compiles_only_itsel
                 "uses/u_test.go": with_test(
                     "uses", 'if lib.Version != "v1.0.0" { t.Fatal(lib.Version) }', "example.test/lib"
                 ),
+                "uses/ring.go": package("uses", "container/ring"),  # which the fixture has not compiled
                 "plain/p_test.go": with_test(
                     "plain", 'if _, e := os.Stat("testdata/x"); e != nil { t.Fatal(e) }', "os"
                 ),
