@@ -16,7 +16,8 @@ class Target(Protocol):
 
 def read_loosely(text: str, tags: Iterable[str], target: Target) -> None:
     """Any other markup counts as text."""
-    attributes = r"""(?:\s+[\w:.-]+\s*=\s*(?:"[^"]{0,100000}+"|'[^']{0,100000}+'))*+\s*/?(?=>)|[^<>]*+"""
+    # An atomic group, because *+ on a group goes wrong in Python 3.11.2.
+    attributes = r"""(?>(?:\s+[\w:.-]+\s*=\s*(?:"[^"]{0,100000}+"|'[^']{0,100000}+'))*)\s*/?(?=>)|[^<>]*+"""
     pieces = re.compile(rf"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|<(/?)({'|'.join(tags)})(?=[\s/>])({attributes})>?", re.DOTALL)
     position = 0
     for piece in pieces.finditer(text):

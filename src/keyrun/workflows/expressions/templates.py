@@ -26,8 +26,8 @@ CONTEXTS = (
 
 Template = tuple[str | Tree, ...]
 
-# Braces inside a quoted string do not close the expression.
-_EMBEDDED = re.compile(r"\$\{\{((?:'[^']*'|[^'}]|\}(?!\}))*+)\}\}")
+# Braces inside a quoted string do not close the expression. Python 3.11.2 gets *+ on a group wrong.
+_EMBEDDED = re.compile(r"\$\{\{((?:'[^']*'|[^'}]|\}(?!\}))*)\}\}")
 
 
 @lru_cache(maxsize=4096)
