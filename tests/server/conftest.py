@@ -11,7 +11,7 @@ def pytest_collection_modifyitems(items):
     """Each shared server runs in one of pytest's processes only, for even an idle one takes processor time."""
     for item in items:
         used = {*item.fixturenames, item.callspec.params.get("site") if hasattr(item, "callspec") else None}
-        if shared := next((name for name in ("scaled", "single", "bare", "served") if name in used), None):
+        if shared := next((name for name in ("scaled", "single", "bare", "served", "cached") if name in used), None):
             item.add_marker(pytest.mark.xdist_group(shared))
 
 

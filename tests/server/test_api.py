@@ -128,6 +128,12 @@ WHO_MAY = {
     "GET /api/v1/audit-log": ADMINS,
     "POST /api/v1/expire": ADMINS,
     "POST /api/v1/github/app": {"owner"},
+    "GET /api/v1/cache/stats": READERS,
+    "GET /api/v1/cache/writers/{writer}": READERS,
+    "POST /api/v1/cache/tokens": ADMINS,
+    "POST /api/v1/cache/writers/{writer}/end": ADMINS,
+    "POST /api/v1/cache/writers/{writer}/purge": ADMINS,
+    "POST /api/v1/cache/sessions": ANYONE,  # which it lets in, test_identity.py says
     "POST /api/v1/workers": WORKERS,
     "POST /api/v1/workers/{worker}/claim": WORKERS,
     "POST /api/v1/workers/{worker}/heartbeat": WORKERS,
@@ -346,7 +352,25 @@ def tour(site, hub, folder, neighbour):
     project.api("DELETE", "/secrets", name="KEY")
     site.api("PUT", "/budgets", body={"kind": "project", "name": name, "period": "total", "usd": 9})
     site.api("GET", "/budgets/preview", kind="project", name=name, period="total", usd=10)
-    for path in ("/repos", "/runs", "/budgets", "/workers", "/token", "/tokens", "/audit-log", "/queue"):
+    writer = site.api("POST", "/cache/tokens", body={"repo": name, "token_class": "protected", "job": "build"})[
+        "writer"
+    ]
+    site.api("POST", "/cache/sessions", body={"repo": name})
+    site.api("POST", f"/cache/writers/{writer}/end", body={"outcome": "finished"})
+    site.api("POST", f"/cache/writers/{writer}/purge")
+    site.api("GET", f"/cache/writers/{writer}")
+    project.api("GET", "/cache/stats")
+    for path in (
+        "/repos",
+        "/runs",
+        "/budgets",
+        "/workers",
+        "/token",
+        "/tokens",
+        "/audit-log",
+        "/queue",
+        "/cache/stats",
+    ):
         site.api("GET", path)
     for each in (worker.id, worker.token_id):
         site.api("DELETE", f"/tokens/{each}")
@@ -391,7 +415,7 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
 
     its_own = {
         f"GET /api/v1/{path}"
-        for path in ["repos", "runs", "budgets", "workers", "token", "tokens", "audit-log", "queue"]
+        for path in ["repos", "runs", "budgets", "workers", "token", "tokens", "audit-log", "queue", "cache/stats"]
     }
     for response in granted:
         asked = response.request

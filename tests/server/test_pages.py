@@ -8,7 +8,7 @@ from html import unescape
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from keyrun.console.pages import access, actions, budgets, fleet, lists, placement, repos, run, sign_in, task
+from keyrun.console.pages import access, actions, budgets, cache, fleet, lists, placement, repos, run, sign_in, task
 from tests.support.browser import person, text_of
 from tests.support.hand_worker import HandWorker
 from tests.support.repo import wait_until
@@ -20,7 +20,7 @@ LEAST_ROLE = {
         *("GET /", "GET /runs", "GET /runs/{run}", "GET /runs/{run}/task", "GET /runs/{run}/log", "GET /tests"),
         *("GET /runs/{run}/outputs", "GET /hit-rate", "GET /repos", "GET /repo", "GET /queue", "GET /workers"),
         *("GET /budgets", "POST /sign-out", "GET /ci", "GET /ci/verdict"),
-        *("GET /ci/placement", "GET /ci/placements/{number}"),
+        *("GET /ci/placement", "GET /ci/placements/{number}", "GET /cache", "GET /cache-writer"),
     ],
     "member": [
         *("POST /runs/{run}/cancel", "POST /runs/{run}/rerun", "POST /ci/sync", "POST /ci/rerun"),
@@ -32,6 +32,7 @@ LEAST_ROLE = {
         *("POST /revoke-token", "GET /people", "POST /invite", "POST /end-sign-in", "GET /settings", "GET /audit-log"),
         *("GET /ci/settings", "POST /ci/set-costs", "POST /ci/set-machine", "POST /ci/remove-machine"),
         *("POST /ci/placements/{number}/approve", "GET /ci/policy", "POST /ci/set-policy"),
+        "POST /purge-cache-writer",
     ],
     "owner": ["POST /github-app"],
 }
@@ -51,7 +52,7 @@ def owner(single):
 
 
 def test_each_page_and_form_takes_its_role_and_a_form_also_a_person_on_this_site(single):
-    modules = access, actions, budgets, fleet, lists, placement, repos, run, sign_in, task
+    modules = access, actions, budgets, cache, fleet, lists, placement, repos, run, sign_in, task
     routes = (each for module in modules for each in iter_route_contexts(module.pages.router.routes))
     found = {f"{verb} {each.path_format}" for each in routes for verb in each.methods - {"HEAD"}}
     assert found == {route for listed in LEAST_ROLE.values() for route in listed}

@@ -61,6 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         site = self.server.site
         path = unquote(self.path.partition("?")[0])
         site.requests.append(path)
+        site.targets.append(self.path)
         site.authorizations.append(self.headers["Authorization"])
         if site.down:
             self.close_connection = True
@@ -92,6 +93,8 @@ class Site:
     def __init__(self, tls=None):
         self.files, self.redirects, self.types = {}, {}, {}
         self.requests, self.authorizations = [], []
+        self.targets = []
+        """As `requests`, but as they were sent."""
         self.down = False
         """Hangs up on every request."""
         self.status = None

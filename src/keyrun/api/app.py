@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keyrun.api.errors import error_response
 from keyrun.api.guard import Guard, Pages
-from keyrun.api.routes import actions, admin, health, machines, outside, placement, results, runs, views, workers
+from keyrun.api.routes import actions, admin, cache, health, machines, outside, placement, results, runs, views, workers
+from keyrun.cache.routes import PREFIXES
 from keyrun.ci.hub import Hub
 from keyrun.ci.metrics import Records
 from keyrun.mcp.served import served_app
@@ -30,7 +33,13 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
 
         loop, app.state.news = asyncio.get_running_loop(), asyncio.Event()
         hub.on_new_work = lambda: loop.call_soon_threadsafe(announce)
-        async with mcp.router.lifespan_context(mcp):
+        # Uploads wait in these threads for the bucket, and must leave some for look-ups.
+        loop.set_default_executor(ThreadPoolExecutor(64, "cache"))
+        async with mcp.router.lifespan_context(mcp), AsyncExitStack() as stack:
+            if address := hub.config.cache.grpc_listen:
+                from keyrun.cache.protocols import reapi
+
+                await stack.enter_async_context(reapi.listening(address, hub.cache_front.identify))
             yield
         hub.on_new_work = lambda: None
 
@@ -41,10 +50,20 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     app.state.hub, app.state.registry = hub, CollectorRegistry()
     app.state.registry.register(Records(hub))
     ProcessCollector(registry=app.state.registry)
-    for module in (runs, results, views, actions, placement, admin, workers, machines, outside, health):
+    for module in (runs, results, views, actions, placement, admin, cache, workers, machines, outside, health):
         app.include_router(module.routes.router)
     app.router.routes += mcp.routes
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, lambda _, error: error_response(error))
     app.add_middleware(Guard, hub=hub, registry=app.state.registry, pages=pages)
     return app
+
+
+def behind_the_cache(app: FastAPI, hub: Hub) -> ASGIApp:
+    """The cache has tokens and limits of its own, and no time for the framework."""
+    front = hub.cache_front
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        await (front if scope.get("path", "").startswith(PREFIXES) else app)(scope, receive, send)
+
+    return dispatch

@@ -25,8 +25,11 @@ from keyrun.model.units import MIB, format_size
 MAX_BODY, MAX_WEBHOOK, MAX_PREFLIGHT = MIB, 5 * MIB, 256 * MIB
 
 _NO_PAGE = re.compile(r"/(api|mcp|metrics|healthz)(/.*)?", re.DOTALL)
-_NEEDS_NO_TOKEN = re.compile(r"/healthz|/api/v1/(openapi\.json|hooks/.*|github/app/(new|callback)|runs/[^/]+/report)")
+_NEEDS_NO_TOKEN = re.compile(
+    r"/healthz|/api/v1/(openapi\.json|hooks/.*|github/app/(new|callback)|runs/[^/]+/report|cache/sessions)"
+)
 _COUNTED_APART = {"health": "/healthz", "hooks": "/api/v1/hooks/.*", "reports": "/api/v1/runs/[^/]+/report"}
+_COUNTED_APART |= {"cache": "/api/v1/cache/sessions"}
 """A balancer, a forge or another CI system may share its address with a client whose token has expired."""
 _MACHINES = ("worker", "health")
 

@@ -1,7 +1,7 @@
 """Declaring routes. Each names the right that it needs, and answers with an operation's value."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, reduce, wraps
 from operator import or_
@@ -11,17 +11,19 @@ from urllib.parse import urlsplit
 
 import httpx
 from fastapi import APIRouter, Depends, Query, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 from starlette.responses import Response
 
-from keyrun.api.errors import json_response
+from keyrun.api.errors import as_ours, json_response
 from keyrun.auth.roles import RIGHTS, Caller, Right
 from keyrun.ci.hub import Hub
 from keyrun.ci.runs import Which
 from keyrun.model.plain import fields_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+B = TypeVar("B", bound=BaseModel)
 
 BYTES = "application/octet-stream"
 
@@ -52,6 +54,14 @@ Dollars = Annotated[float, Field(ge=0, le=1e9, allow_inf_nan=False)]
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def checked(model: type[B], fields: Mapping[str, object]) -> B:
+    """As a request's body would be, for a command that works without the server."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise as_ours(RequestValidationError([e | {"loc": ("body", *e["loc"])} for e in error.errors()])) from None
 
 
 class DigestList(Body):

@@ -13,10 +13,12 @@ from contextlib import ExitStack
 
 import uvicorn
 
-from keyrun.api.app import make_app
+from keyrun.api.app import behind_the_cache, make_app
 from keyrun.api.guard import Pages
-from keyrun.api.listening import bind, url_of
+from keyrun.api.listening import BoundedHead, bind, url_of
 from keyrun.api.own_worker import OwnWorker
+from keyrun.cache.server.tally import FLUSH_S
+from keyrun.cache.server.upkeep import DiskInFront
 from keyrun.ci import chores
 from keyrun.ci.durable import Durable
 from keyrun.ci.expiry import tidy_this_machine
@@ -44,7 +46,9 @@ def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], 
     gc.set_threshold(50_000)
     sys.setswitchinterval(0.001)  # each query of a request waits this long for a thread that is planning
     with only_one, bind(listen or home.config.listen) as listener, Hub(home) as hub, ExitStack() as cleanup:
-        _ = hub.vault, hub.blobs  # a wrong key or bucket stops the start
+        _ = hub.vault, hub.blobs, hub.downloads  # a wrong key or bucket stops the start
+        if address := hub.config.cache.grpc_listen:
+            bind(address).close()  # and so does a port that is taken
         pages = console(hub)
         home.remember_config()
         url, server = url_of(listener), home.server_id()
@@ -58,10 +62,16 @@ def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], 
         chores.start(hub)
         worker.keep_running()
         cleanup.callback(worker.close)
+        cleanup.callback(_logging_errors, "the cache's tally", hub.cache.tally.flush)
         http = _listen(hub, pages, listener, url, cleanup)
         cleanup.callback(hub.stopping.set)
         _repeat(hub, "pulse", hub.config.lease / 10, durable.pulse)
         _repeat(hub, "tidying", _TIDY_S, lambda: tidy_this_machine(hub))
+        _repeat(hub, "the cache's tally", FLUSH_S, hub.cache.tally.flush)
+        if hub.config.bucket:
+            _repeat(hub, "the cache's disk", hub.config.lease / 4, DiskInFront(hub.cache, hub.config.cache.disk).tidy)
+        if hub.db.value("SELECT 1 FROM cache_writers LIMIT 1"):  # or the first job would wait for this
+            threading.Thread(target=hub.downloads.upstreams, daemon=True).start()
         gc.freeze()
         _log.info(f"listening on {url}", extra={"url": url, "server": server})
         if link := first_link(hub, url):
@@ -81,7 +91,8 @@ def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], 
 
 def _listen(hub: Hub, pages: Pages, listener: socket.socket, url: str, cleanup: ExitStack) -> threading.Thread:
     config = uvicorn.Config(
-        make_app(hub, url, pages), log_config=None, access_log=False, server_header=False, ws="none",
+        behind_the_cache(make_app(hub, url, pages), hub), http=BoundedHead, ws="none",
+        log_config=None, access_log=False, server_header=False,
         timeout_keep_alive=75, forwarded_allow_ips=hub.config.trusted_proxies, timeout_graceful_shutdown=2,
     )  # fmt: skip
     server = uvicorn.Server(config)

@@ -32,9 +32,9 @@ TABLES = (
     *("reports", "jobs", "job_manifests", "wants", "leases", "workers", "blobs", "budgets", "spending"),
     *("graphs", "sign_ins", "actions_sources", "actions_pages", "actions_runs", "actions_jobs", "actions_settings"),
     *("machine_heartbeats", "machine_reports"),
-    "placements",
+    *("placements", "cache_writers", "cache_reads", "cache_restores", "cache_counts", "cache_purged"),
 )
-"""All but what lasts only as long as a process."""
+"""All but what lasts only as long as a process, and the cache's entries, which builds make again."""
 
 _ABOUT, _END = "keyrun-backup.json", "end"
 

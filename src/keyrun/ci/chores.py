@@ -2,6 +2,7 @@
 
 import time
 
+from keyrun.cache.server import upkeep
 from keyrun.ci import expiry, external, inquiries, insights, leases, sources
 from keyrun.ci.advancing import advance
 from keyrun.ci.durable import Chore
@@ -21,6 +22,7 @@ def start(hub: Hub) -> None:
         leases.forgive(hub)
         hub.wakes.ensure("tick")
         hub.wakes.ensure("expire", delay_s=_DAY_S)
+        hub.wakes.ensure("cache", delay_s=hub.config.cache.lease / 5)
         for repo in REPOS.select(hub.db, "is_active = 1"):
             keep_watching(hub, repo)
 
@@ -42,6 +44,11 @@ def _expire(hub: Hub, _: str) -> float:
     return _DAY_S
 
 
+def _tidy_cache(hub: Hub, _: str) -> float:
+    upkeep.tidy(hub.cache)
+    return hub.config.cache.lease / 5
+
+
 CHORES: dict[Kind, Chore] = {
     "tick": Chore("timers", _tick),
     "poll": Chore("sources", sources.poll),
@@ -56,5 +63,6 @@ CHORES: dict[Kind, Chore] = {
     "audit": Chore("audits", inquiries.answer),
     "daily_audit": Chore("slow", inquiries.daily_audit),
     "expire": Chore("slow", _expire),
+    "cache": Chore("timers", _tidy_cache),
     "actions": Chore("insights", insights.sync_in_turn),
 }

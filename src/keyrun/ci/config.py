@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from keyrun.admission.lanes import DEFAULT_LIMITS, Lane, Limits
 from keyrun.admission.prices import Rates
 from keyrun.auth.provider_settings import Provider
+from keyrun.cache.server.quotas import Quota, Quotas
 from keyrun.model.errors import Location, UsageError
 from keyrun.model.units import GIB, parse_duration_ms, parse_size
 
@@ -81,6 +82,34 @@ class Requests(_Section):
     max_upload: Bytes = 10 * GIB
 
 
+class CacheQuota(_Section):
+    shared: Bytes | None = None
+    overlay: Bytes | None = None
+    overlays: Bytes | None = None
+
+    def over(self, base: Quota) -> Quota:
+        return base._replace(**self.model_dump(include=set(Quota._fields), exclude_none=True))
+
+
+class CachedRepository(CacheQuota):
+    prebuilds: list[str] = []
+    oidc_issuer: Url | None = None
+
+
+class Cache(CacheQuota):
+    downloads: Bytes = 50 * GIB
+    disk: Bytes = 100 * GIB
+    lease: Seconds = 300
+    grpc_listen: str | None = None
+    images: dict[Annotated[str, Field(pattern=r"^[a-z0-9]+([.-][a-z0-9]+)+$")], Url] = {}
+    repos: dict[str, CachedRepository] = {}
+
+    @property
+    def quotas(self) -> Quotas:
+        default = self.over(Quota())
+        return Quotas(default, {name: each.over(default) for name, each in self.repos.items()}, self.downloads)
+
+
 class Config(_Section):
     listen: str = "127.0.0.1:8470"
     public_url: Url | None = None
@@ -100,6 +129,7 @@ class Config(_Section):
     prices: Prices = Prices()
     keep: Keep = Keep()
     requests: Requests = Requests()
+    cache: Cache = Cache()
     sign_in: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")], Provider] = {}
 
     @property

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 
+from keyrun.cache.server import upkeep
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import IS_UNFINISHED, JOBS, REPOS
@@ -44,6 +45,7 @@ def expire(hub: Hub) -> Expired:
         db.execute(f"DELETE FROM latest_tasks WHERE checkout NOT IN ({refs})")
         TestHistory(db).forget_old()
     blobs, size = _sweep(hub, _needed(hub, outputs_since, logs_since), now - _GRACE_S)
+    upkeep.sweep(hub.cache)
     return Expired(len(evicted), blobs, size)
 
 

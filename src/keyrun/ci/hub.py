@@ -11,6 +11,10 @@ import sqlalchemy.exc
 
 from keyrun.auth.secrets import Secrets
 from keyrun.auth.vault import Vault
+from keyrun.cache.server.downloads import Downloads
+from keyrun.cache.server.front import Front
+from keyrun.cache.server.oidc import Issuers
+from keyrun.cache.server.site import Site
 from keyrun.ci.config import Config
 from keyrun.ci.home import Home, wrong_key
 from keyrun.ci.wakes import Wakes
@@ -19,6 +23,7 @@ from keyrun.db.upgrade import upgrade
 from keyrun.forge.protocol import Forge
 from keyrun.model.errors import MachineError
 from keyrun.model.trust import Origin
+from keyrun.signing.dsse import Signer
 from keyrun.store.blobs import Blobs
 from keyrun.store.served import ServedStore, open_blobs
 from keyrun.store.store import Store
@@ -33,9 +38,9 @@ def open_database(home: Home, revision: str = "head") -> Database:
     return db
 
 
-def open_home_blobs(home: Home, staging: str) -> Blobs:
+def open_home_blobs(home: Home, staging: str, name: str = "blobs") -> Blobs:
     bucket = home.config.bucket
-    return open_blobs(home.path("blobs"), staging, bucket.model_dump(exclude_none=True) if bucket else None)
+    return open_blobs(home.path(name), staging, bucket.model_dump(exclude_none=True) if bucket else None)
 
 
 def database_failed(error: sqlalchemy.exc.DBAPIError) -> MachineError:
@@ -87,10 +92,33 @@ class Hub:
         return open_home_blobs(self.home, self.scratch)
 
     @cached_property
+    def cache(self) -> Site:
+        """Its blobs lie apart, so that neither its quotas nor a purge can take one that a result stands on."""
+        blobs, settings = open_home_blobs(self.home, self.scratch, "cache"), self.config.cache
+        signer = Signer(bytes.fromhex(self.vault.derive("cache entries")))
+        return Site(self.db, blobs, self.scratch, settings.quotas, signer, settings.lease)
+
+    @cached_property
+    def downloads(self) -> Downloads:
+        return Downloads(self.cache, self._own_store, self.config.cache.images)
+
+    @cached_property
+    def cache_front(self) -> Front:
+        return Front(self.cache, self.downloads, bytes.fromhex(self.vault.derive("cache links")), self.url)
+
+    @cached_property
+    def issuers(self) -> Issuers:
+        return Issuers(self.scratch)
+
+    @property
     def scratch(self) -> str:
+        return self._own_store.scratch
+
+    @cached_property
+    def _own_store(self) -> Store:
         store = self._cleanup.enter_context(Store(self.home.settings))
         store.clear_dead_sessions()
-        return store.scratch
+        return store
 
     def store(self, origin: Origin) -> ServedStore:
         return ServedStore(self.home.settings, origin, self.db, self.blobs)

@@ -124,8 +124,12 @@ def add(
 
 
 def run_page(hub: Hub, run: RunRow) -> str:
-    """With no `public_url`, at the address by which its repository was added, like its webhook."""
-    return f"{hub.url or hub.setting(f'own-url {run.repository}') or hub.home.url}/runs/{run.id}"
+    return f"{own_url_for(hub, run.repository)}/runs/{run.id}"
+
+
+def own_url_for(hub: Hub, repository: str) -> str:
+    """With no `public_url`, the address by which the repository was added, like its webhook's."""
+    return str(hub.url or hub.setting(f"own-url {repository}") or hub.home.url)
 
 
 def keep_watching(hub: Hub, repo: Repo) -> None:
@@ -167,6 +171,7 @@ def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
             end_run(hub, run, "CANCELED")
         for table in ("branches", "secrets", "external_checks"):
             hub.db.execute(f"DELETE FROM {table} WHERE repository = ?", (name,))
+        hub.db.execute("DELETE FROM settings WHERE name = ?", (f"oidc-id {name}",))
         placement_rows.cancel_all(hub.db, name)
         REPOS.update(hub.db, name, is_active=False, credential=None)
         note(hub.db, caller, "repo.remove", repo.url, name)

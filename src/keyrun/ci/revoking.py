@@ -2,6 +2,7 @@
 
 from keyrun.auth import tokens
 from keyrun.auth.roles import Caller
+from keyrun.cache.server import sessions
 from keyrun.ci import jobs, leases
 from keyrun.ci.access import token_info
 from keyrun.ci.endings import start_run
@@ -22,6 +23,7 @@ def revoke_token(hub: Hub, caller: Caller, name: str, *, keep_results: bool) -> 
         worker = WORKERS.find(db, name)
         token = tokens.revoke(db, caller, worker.token if worker else name)
         db.execute("UPDATE workers SET is_revoked = 1 WHERE token = ?", (token.id,))
+        sessions.end_those_of(db, token.id)
         for lease in LEASES.select(db, f"ending IS NULL AND {_ITS_OWN}", token.id):
             leases.lose(hub, lease, WORKER_REVOKED)
         if not keep_results:

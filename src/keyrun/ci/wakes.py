@@ -24,6 +24,7 @@ Kind = Literal[
     "daily_audit",
     "expire",
     "actions",
+    "cache",
 ]
 
 

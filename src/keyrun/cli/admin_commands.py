@@ -10,8 +10,7 @@ from urllib.parse import quote
 import click
 
 from keyrun.cli.commands import json_option, keyrun, perform, run_option, runs
-from keyrun.cli.output import show
-from keyrun.cli.place import Place, ask, connected, pull_option, repo_option
+from keyrun.cli.place import Place, ask, connected, here_or_there, pull_option, repo_option
 from keyrun.model.errors import UsageError
 from keyrun.model.units import parse_duration_ms
 
@@ -30,6 +29,13 @@ _POLICY = {
     "agent-branch": "A pattern of agents' branches. Default: agent/*, claude/*, codex/* and the like.",
     "submodule": "An address that submodules' commits are fetched from.",
 }
+
+
+def seconds(option: str, duration: str) -> float:
+    try:
+        return parse_duration_ms(duration) / 1000
+    except ValueError as error:
+        raise UsageError("usage", f"{option}: {error}", "Write a duration such as 10s, 30m or 720h.") from None
 
 
 def _steering(verb: str, help_text: str) -> None:
@@ -59,25 +65,13 @@ _steering("approve", "Let this version of an agent's or a fork's change run, tho
 
 
 @keyrun.group()
+def cache() -> None:
+    """One cache for other tools' builds and downloads, which a pull request cannot poison."""
+
+
+@keyrun.group()
 def token() -> None:
     """Make, list and revoke the server's tokens. With no KEYRUN_TOKEN, this works on the server in KEYRUN_HOME."""
-
-
-def _here_or_there(
-    kind: type[T],
-    here: Callable[["Hub"], T],
-    there: Callable[["Client"], Any],
-    as_json: bool,
-    render: Callable[[T], str],
-) -> None:
-    if os.environ.get("KEYRUN_TOKEN") and os.environ.get("KEYRUN_SERVER"):
-        ask(kind, there, as_json, render)
-        return
-    from keyrun.ci.home import Home
-    from keyrun.ci.hub import Hub
-
-    with Hub(Home()) as hub:
-        show(here(hub), as_json, render)
 
 
 @token.command("create")
@@ -94,20 +88,14 @@ def create_token(role: Any, repositories: tuple[str, ...], expires: str | None, 
     from keyrun.auth.roles import OPERATOR
     from keyrun.ci.values import CreatedToken
 
-    try:
-        options |= {
-            "repositories": list(repositories) or None,
-            "expires_in_s": expires and parse_duration_ms(expires) / 1000,
-        }
-    except ValueError as error:
-        raise UsageError("usage", f"--expires: {error}", "Write a duration such as 30m or 720h.") from None
+    options |= {"repositories": list(repositories) or None, "expires_in_s": expires and seconds("--expires", expires)}
 
     def here(hub: "Hub") -> CreatedToken:
         from keyrun.ci.access import create_token
 
         return create_token(hub, OPERATOR, role, **options)
 
-    _here_or_there(
+    here_or_there(
         CreatedToken, here, lambda c: c.post("/tokens", role=role, **options), as_json, lambda made: made.token
     )
 
@@ -125,7 +113,7 @@ def list_tokens(as_json: bool) -> None:
 
         return list_tokens(hub, OPERATOR)
 
-    _here_or_there(Tokens, here, lambda client: client.get("/tokens"), as_json, server_text.tokens)
+    here_or_there(Tokens, here, lambda client: client.get("/tokens"), as_json, server_text.tokens)
 
 
 @token.command("revoke")
@@ -148,7 +136,7 @@ def revoke_token(token_id: str, keep_results: bool, as_json: bool) -> None:
             "DELETE", f"/tokens/{quote(os.fsencode(token_id), '')}", query={"keep_results": keep_results}
         )
 
-    _here_or_there(RevokedToken, here, there, as_json, server_text.revoked)
+    here_or_there(RevokedToken, here, there, as_json, server_text.revoked)
 
 
 @keyrun.group()

@@ -12,6 +12,7 @@ from keyrun.cli.output import show
 from keyrun.model.plain import revive
 
 if TYPE_CHECKING:
+    from keyrun.ci.hub import Hub
     from keyrun.local.session import Session
     from keyrun.remote.client import Client
 
@@ -75,6 +76,23 @@ def ask(kind: type[T], call: Callable[["Client"], Any], as_json: bool, render: C
         value = revive(kind, call(client))
     show(value, as_json, render)
     return value
+
+
+def here_or_there(
+    kind: type[T],
+    here: Callable[["Hub"], T],
+    there: Callable[["Client"], Any],
+    as_json: bool,
+    render: Callable[[T], str],
+) -> None:
+    if os.environ.get("KEYRUN_TOKEN") and os.environ.get("KEYRUN_SERVER"):
+        ask(kind, there, as_json, render)
+        return
+    from keyrun.ci.home import Home
+    from keyrun.ci.hub import Hub
+
+    with Hub(Home()) as hub:
+        show(here(hub), as_json, render)
 
 
 def connected(operation: Callable[["Session", "Client"], T]) -> Callable[["Session"], T]:

@@ -57,7 +57,7 @@ def open_console(folder: str, listen: str, announce: Callable[[SetupLink], None]
             threading.Thread(target=webbrowser.open, args=(address + console.for_one_use(),), daemon=True).start()
         config = uvicorn.Config(
             console.answer, interface="asgi3", lifespan="off", log_level="error", server_header=False, ws="none",
-            timeout_graceful_shutdown=2,
+            timeout_graceful_shutdown=2, http="h11", loop="asyncio",
         )  # fmt: skip
         try:
             with suppress(KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""A throw-away certificate authority. It lives as long as one run, and only declared tasks trust it."""
+"""A throw-away certificate authority. It lives as long as one run or one gateway, and only their commands trust it."""
 
 import ipaddress
 import os
@@ -15,11 +15,13 @@ from keyrun.egress.once import Once
 
 
 class Authority:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "keyrun proxy") -> None:
+        """Some clients know only one authority of each name."""
+        self._name = name
         self._key, self._server_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
         self._contexts: Once[ssl.SSLContext] = Once(keep=True)
         signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-        self.certificate = self._issue("keyrun proxy", self._key, x509.BasicConstraints(True, 0), signs_certificates)
+        self.certificate = self._issue(name, self._key, x509.BasicConstraints(True, 0), signs_certificates)
 
     def context(self, host: str) -> ssl.SSLContext:
         return self._contexts.get(host, lambda: self._context(host))
@@ -43,7 +45,7 @@ class Authority:
     def _issue(self, subject: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> bytes:
         now = datetime.now(UTC)
         builder = x509.CertificateBuilder(
-            issuer_name=_name("keyrun proxy"),
+            issuer_name=_name(self._name),
             subject_name=_name(subject),
             public_key=key.public_key(),
             serial_number=x509.random_serial_number(),

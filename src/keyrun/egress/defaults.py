@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from keyrun.egress.addresses import normalized
 
-# It runs sealed, so cargo's attempt fails, and its error names the host.
-SCRIPT = r"""
+OFFLINE_SCRIPT = r"""
 has() { command -v "$1" >/dev/null 2>&1 && echo "asked=$2"; }
 has uv pypi && echo "uv=$(uv pip install --help 2>&1 | tr '\n' ' ')"
 has python3 python && python3 -I -c '
@@ -17,7 +16,10 @@ from pip._internal.models.index import PyPI
 print("pypi=" + PyPI.simple_url, "pypi_files=https://" + PyPI.file_storage_domain, sep="\n")' 2>/dev/null
 has npm npm && echo "npm=$(npm config get registry --no-update-notifier 2>/dev/null)"
 has go go && echo "go=$(go env GOPROXY)" && echo "go_sums=$(go env GOSUMDB)"
-has cargo crates && echo "cargo=$(CARGO_NET_RETRY=0 cargo search keyrun 2>&1 | tr '\n' ' ')"
+"""
+# It runs sealed, so cargo's attempt fails, and its error names the host.
+SCRIPT = OFFLINE_SCRIPT
+SCRIPT += r"""has cargo crates && echo "cargo=$(CARGO_NET_RETRY=0 cargo search keyrun 2>&1 | tr '\n' ' ')"
 exit 0
 """
 

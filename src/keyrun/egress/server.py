@@ -3,7 +3,7 @@
 import socket
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -16,13 +16,14 @@ from keyrun.model.units import MIB
 
 MAX_CONNECTIONS = 512
 """Further ones wait their turn."""
-_MAX_BODY = 16 * MIB
 _CHUNK = 1 << 18
 _TLS_HANDSHAKE = b"\x16"
 _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 class Server:
+    max_body = 16 * MIB
+
     def __init__(self, answer: Callable[[Request], Reply], authority: Authority, note: Callable[[str], None]) -> None:
         self._answer = answer
         self._authority = authority
@@ -40,6 +41,10 @@ class Server:
             with suppress(OSError):
                 self._listener.shutdown(socket.SHUT_RDWR)
 
+    def admits(self, headers: Mapping[str, str]) -> bool:
+        """Asked before the body is read. Only the task can reach a task's listener."""
+        return True
+
     def _accept(self, listener: socket.socket) -> None:
         with listener, suppress(OSError):
             while self._room.acquire():
@@ -50,11 +55,11 @@ class Server:
             with client, suppress(OSError, h11.ProtocolError):
                 client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if target := self._converse(client, None):
-                    self._tunnel(client, target)
+                    self.tunnel(client, target)
         finally:
             self._room.release()
 
-    def _tunnel(self, client: socket.socket, target: Origin) -> None:
+    def tunnel(self, client: socket.socket, target: Origin) -> None:
         # Some clients tunnel plain HTTP too.
         if client.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE:
             self._converse(client, target._replace(scheme="http"))
@@ -73,7 +78,7 @@ class Server:
         connection = h11.Connection(h11.SERVER)
         while True:
             try:
-                if not (received := _receive(client, connection)):
+                if not (received := self._receive(client, connection, is_admitted=bool(tunnel))):
                     return None
                 head, body = received
                 method, target = head.method.decode(), head.target.decode()
@@ -87,28 +92,36 @@ class Server:
                     self._note(f"a client tried to reach {tunnel.authority} with something other than HTTP")
                 _send(client, connection, page(b"keyrun: this is not an HTTP request that can be served\n", status=400))
                 return None
-            headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
-            _send(client, connection, self._answer(Request(method, url, headers, body)), is_head=method == "HEAD")
+            request = Request(method, url, _headers(head), body)
+            _send(client, connection, self._answer(request), is_head=method == "HEAD")
             if connection.our_state is not h11.DONE:
                 return None
             connection.start_next_cycle()
 
+    def _receive(
+        self, client: socket.socket, connection: h11.Connection, *, is_admitted: bool
+    ) -> tuple[h11.Request, bytes] | None:
+        head, body = None, bytearray()
+        while len(body) <= self.max_body:
+            event = connection.next_event()
+            if event is h11.NEED_DATA:
+                if connection.they_are_waiting_for_100_continue:
+                    client.sendall(connection.send(h11.InformationalResponse(status_code=100, headers=[])))
+                connection.receive_data(client.recv(1 << 16))
+            elif isinstance(event, h11.Request):
+                head = event
+                if not is_admitted and not self.admits(_headers(head)):
+                    _send(client, connection, page(b"")._replace(status=407, headers={"proxy-authenticate": "Basic"}))
+                    return None
+            elif isinstance(event, h11.Data):
+                body += event.data
+            else:
+                return (head, bytes(body)) if head else None
+        raise ValueError("the request is too large")
 
-def _receive(client: socket.socket, connection: h11.Connection) -> tuple[h11.Request, bytes] | None:
-    head, body = None, bytearray()
-    while len(body) <= _MAX_BODY:
-        event = connection.next_event()
-        if event is h11.NEED_DATA:
-            if connection.they_are_waiting_for_100_continue:
-                client.sendall(connection.send(h11.InformationalResponse(status_code=100, headers=[])))
-            connection.receive_data(client.recv(1 << 16))
-        elif isinstance(event, h11.Request):
-            head = event
-        elif isinstance(event, h11.Data):
-            body += event.data
-        else:
-            return (head, bytes(body)) if head else None
-    raise ValueError("the request is too large")
+
+def _headers(head: h11.Request) -> dict[str, str]:
+    return {name.decode(): value.decode("latin-1") for name, value in head.headers}
 
 
 def _send(client: socket.socket, connection: h11.Connection, reply: Reply, *, is_head: bool = False) -> None:

@@ -58,6 +58,8 @@ class Upstream:
         self._opened: list[httpx.HTTPTransport] = []
         self._pages: Once[Page] = Once(keep=False)
         self._gave_up_at: dict[Origin, float] = {}
+        self.chunks_received = 0
+        """Shows that a long fetch is still going."""
 
     def page(self, url: str, authorize: Authorize, accept: str = "*/*") -> Page:
         def fetch() -> Page:
@@ -71,13 +73,16 @@ class Upstream:
         """Without `may_visit`, it is from a registry of this machine's choice, which may keep its files anywhere."""
         return self._follow(url, authorize, {"accept": "*/*"}, may_visit).body
 
+    def get(self, url: str, authorize: Authorize, accept: str) -> Response:
+        return self._follow(url, authorize, {"accept": accept}, None)
+
     def send(self, method: str, url: str, headers: Mapping[str, str], body: bytes = b"") -> Response:
         """Returns any answer but one that means an outage, and follows no redirect."""
         origin = origin_of(url)
         pauses = list(_PAUSES_S)
         while True:
             try:
-                response = self._exchange(method, url, headers, body)
+                response = self._exchange(method, url, headers, body, is_page="accept-encoding" in headers)
                 if response.status < 500 and response.status not in (407, 408, 429):  # 407 is from a proxy
                     return response
                 response.body.close()
@@ -98,6 +103,10 @@ class Upstream:
                 raise Unavailable(f"{origin} {problem}")
             if self._closed.wait(pauses.pop(0)):
                 raise Unavailable("the run has ended")
+
+    def forward(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> Response:
+        """Once, and with the answer as it came. Raises httpx's errors."""
+        return self._exchange(method, url, headers, body, is_page=False)
 
     def close(self) -> None:
         self._closed.set()
@@ -130,8 +139,7 @@ class Upstream:
                 raise unlisted(url)
         raise Unavailable(f"{origin} redirected more than {_MAX_REDIRECTS} times")
 
-    def _exchange(self, method: str, url: str, headers: Mapping[str, str], body: bytes) -> Response:
-        is_page = "accept-encoding" in headers
+    def _exchange(self, method: str, url: str, headers: Mapping[str, str], body: bytes, *, is_page: bool) -> Response:
         limit = _MAX_PAGE if is_page else self._max_size
         sent = {"user-agent": "keyrun", "accept-encoding": "identity", **headers}
         request = httpx.Request(method, url, headers=sent, content=body or None, extensions={"timeout": _TIMEOUTS})
@@ -141,6 +149,7 @@ class Upstream:
                 # Servers label .tar.gz files as encoded, and checksums are of the bytes as they are.
                 for chunk in response.iter_bytes() if is_page else response.iter_raw():
                     spool.write(chunk)
+                    self.chunks_received += 1
                     if spool.tell() > limit:
                         hint = "" if is_page else "; KEYRUN_MAX_OUTPUT_SIZE raises the limit"
                         raise TooLarge(f"it is larger than {format_size(limit)}{hint}")
@@ -152,16 +161,12 @@ class Upstream:
 
     def _pool(self, origin: Origin) -> httpx.HTTPTransport:
         def make() -> httpx.HTTPTransport:
-            proxies = getproxies_environment()
-            proxy = proxies.get(origin.scheme) or proxies.get("all")
-            if proxy and proxy_bypass_environment(f"{origin.host}:{origin.port}", proxies):
-                proxy = None
             # Reading the authorities takes longer than many plain requests do.
             context = self._context.get((), upstream_context) if origin.scheme == "https" else None
             try:
                 pool = httpx.HTTPTransport(
                     verify=context or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
-                    proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}",
+                    proxy=proxy_for(origin),
                     limits=httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=20),
                 )
             except (ImportError, ValueError, httpx.InvalidURL):
@@ -170,3 +175,12 @@ class Upstream:
             return pool
 
         return self._pools.get(origin, make)
+
+
+def proxy_for(origin: Origin) -> str | None:
+    """This machine's own, from the environment."""
+    proxies = getproxies_environment()
+    proxy = proxies.get(origin.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass_environment(f"{origin.host}:{origin.port}", proxies):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

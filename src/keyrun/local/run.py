@@ -63,10 +63,8 @@ def run(
         with store.db.transaction():
             store.history.end(record, status, counts)
             store.history.forget_old(session.checkout)
-    size = store.estimate_size()
-    if not session.interrupted.is_set() and (size is None or size > store.settings.store_size):
-        from keyrun.store.eviction import evict
-
-        # Going a little below the bound spares the next runs the same work.
-        evict(store, store.settings.store_size * 9 // 10, keep_own=True)
+    if session.interrupted.is_set():
+        store.estimate_size()
+    else:
+        store.keep_within_bound()
     return Run(record.id, status, counts, tasks, project.commit, project.tree, selected.notes)

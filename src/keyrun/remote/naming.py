@@ -13,11 +13,11 @@ def repository_name(client: Client, folder: str | None, given: str | None = None
     """The one that is named, that a remote of this clone points at, or that is the only one."""
     if given := given or os.environ.get("KEYRUN_REPO"):
         return given
-    known = {each["name"]: _identity(each["url"]) for each in client.get("/repos")["repositories"]}
+    known = {each["name"]: identity_of(each["url"]) for each in client.get("/repos")["repositories"]}
     if len(known) == 1:
         return str(next(iter(known)))
     for address in remote_addresses(folder) if folder else ():
-        if name := next((name for name, identity in known.items() if identity == _identity(address)), None):
+        if name := next((name for name, identity in known.items() if identity == identity_of(address)), None):
             return str(name)
     hint = (
         f"Give --repo, or set KEYRUN_REPO. It has: {', '.join(known)}." if known else "Add one with `keyrun repo add`."
@@ -37,7 +37,7 @@ def _is_url(setting: str) -> bool:
     return setting.startswith("remote.") and setting.endswith(".url")
 
 
-def _identity(address: str) -> str:
+def identity_of(address: str) -> str:
     """The same for a repository's HTTP and SSH addresses."""
     place = re.sub(r"^(?:[a-z+]+://)?(?:[^/@]*@)?([^/:]*)(?::\d+(?=/))?[:/]", r"\1/", address)
     return re.sub(r"/*(\.git)?/*$", "", place).lower()

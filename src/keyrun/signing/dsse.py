@@ -19,11 +19,16 @@ class Signer:
         self.key_id = digest_of(self.public_key)
 
     def sign(self, statement: object) -> bytes:
-        payload = canonical_json(statement)
-        signature = {"keyid": self.key_id, "sig": b64encode(self._key.sign(_signed_bytes(payload))).decode()}
-        return canonical_json(
-            {"payloadType": PAYLOAD_TYPE, "payload": b64encode(payload).decode(), "signatures": [signature]}
-        )
+        return envelope_of(statement, self.key_id, self.signature(statement))
+
+    def signature(self, statement: object) -> str:
+        """All that need be kept of an envelope whose statement can be made again."""
+        return b64encode(self._key.sign(_signed_bytes(canonical_json(statement)))).decode()
+
+
+def envelope_of(statement: object, key_id: str, signature: str) -> bytes:
+    payload, signatures = b64encode(canonical_json(statement)).decode(), [{"keyid": key_id, "sig": signature}]
+    return canonical_json({"payloadType": PAYLOAD_TYPE, "payload": payload, "signatures": signatures})
 
 
 def verify(envelope: bytes, public_key: bytes) -> dict[str, Any]:

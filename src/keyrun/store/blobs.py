@@ -36,6 +36,8 @@ class Blobs:
     def __init__(self, folder: str, staging: str) -> None:
         self.folder = folder
         self.bytes_added = 0
+        self.chunks_moved = 0
+        """Shows that a long read or write is still going."""
         self._staging = staging
         self._serial = itertools.count()
 
@@ -62,6 +64,10 @@ class Blobs:
                 self._publish(stream.fileno(), path, digest, info.st_size)
             return digest, info.st_size
 
+    def adopt(self, path: str, digest: Digest, size: int) -> None:
+        """Moves in a file of our own, which was hashed as it was written."""
+        self._publish(path, path, digest, size)
+
     def put_file(self, path: str | bytes) -> tuple[Digest, int]:
         with open(path, "rb", buffering=0) as stream:
             size = os.fstat(stream.fileno()).st_size
@@ -84,6 +90,7 @@ class Blobs:
                 hasher.update(chunk)
                 write_all(fd, chunk)
                 size += len(chunk)
+                self.chunks_moved += 1
             if hasher.hexdigest() != digest:
                 raise BadBlob(digest, damaged=True)
             self._publish(fd, staged, digest, size)
@@ -131,6 +138,7 @@ class Blobs:
             with open(self.path(digest), "rb", buffering=0) as stream:
                 while chunk := stream.read(_READ_SIZE):
                     hasher.update(chunk)
+                    self.chunks_moved += 1
                     yield chunk
             if hasher.hexdigest() == digest:
                 return
@@ -156,8 +164,12 @@ class Blobs:
         with suppress(FileNotFoundError):
             os.unlink(self.path(digest))
 
-    def _publish(self, fd: int, path: str | bytes, digest: Digest, size: int) -> None:
-        os.utime(fd, FIXED_TIMES)
+    def elsewhere(self, before: float) -> Iterator[str]:
+        """The digests that something behind this disk has held since before then."""
+        return iter(())
+
+    def _publish(self, file: int | str, path: str | bytes, digest: Digest, size: int) -> None:
+        os.utime(file, FIXED_TIMES)
         try:
             os.rename(path, self.path(digest))
         except FileNotFoundError:

@@ -15,28 +15,46 @@ from keyrun.store.blobs import BadBlob, Blobs
 
 
 class BucketBlobs(Blobs):
-    def __init__(self, folder: str, staging: str, bucket: S3Store) -> None:
+    def __init__(self, folder: str, staging: str, bucket: S3Store, prefix: str) -> None:
         super().__init__(folder, staging)
         self._bucket = bucket
+        self._prefix = prefix
 
     def put_chunks(self, chunks: Iterable[bytes], digest: Digest) -> None:
         super().put_chunks(chunks, digest)
-        with bucket_errors():
-            self._bucket.put(_name(digest), Path(self.path(digest)))
+        self._send(digest)
+
+    def adopt(self, path: str, digest: Digest, size: int) -> None:
+        super().adopt(path, digest, size)
+        self._send(digest)
 
     def chunks(self, digest: str) -> Iterator[bytes]:
         if not os.path.exists(self.path(digest)):
             try:
                 with bucket_errors():
-                    super().put_chunks(map(bytes, self._bucket.get(_name(digest)).stream(1 << 20)), Digest(digest))
+                    pieces = self._bucket.get(self._name(digest)).stream(1 << 20)
+                    super().put_chunks(map(bytes, pieces), Digest(digest))
             except FileNotFoundError:
                 raise BadBlob(digest, damaged=False) from None
         yield from super().chunks(digest)
 
     def delete(self, digest: str) -> None:
         with suppress(FileNotFoundError), bucket_errors():
-            self._bucket.delete(_name(digest))
+            self._bucket.delete(self._name(digest))
         super().delete(digest)
+
+    def elsewhere(self, before: float) -> Iterator[str]:
+        with bucket_errors():
+            for page in self._bucket.list(self._prefix):
+                yield from (os.path.basename(o["path"]) for o in page if o["last_modified"].timestamp() < before)
+
+    def _send(self, digest: str) -> None:
+        with bucket_errors():
+            # Each piece on its way is in memory.
+            self._bucket.put(self._name(digest), Path(self.path(digest)), max_concurrency=4)
+
+    def _name(self, digest: str) -> str:
+        return f"{self._prefix}/{digest[:2]}/{digest}"
 
     def _reuse(self, digest: Digest, size: int) -> bool:
         return False  # the copy here says nothing of the bucket
@@ -58,7 +76,3 @@ def bucket_errors() -> Iterator[None]:
     except BaseError as error:
         message = f"the bucket failed: {str(error).splitlines()[0]}"
         raise MachineError("bucket_unavailable", message, "Check [bucket] in keyrun.toml, and its keys.") from None
-
-
-def _name(digest: str) -> str:
-    return f"blobs/{digest[:2]}/{digest}"

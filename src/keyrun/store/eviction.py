@@ -129,6 +129,8 @@ def _items(store: Store) -> Iterator[_Item]:
     for folder in (store.memos, store.git_objects):
         for path, info in _files(folder):
             yield _Item(info.st_mtime, "file", path, info.st_blocks * 512)
+    for path, info in _files(store.node_cache):
+        yield _Item(info.st_ctime, "file", path, info.st_blocks * 512)
     for path, info in _files(store.downloads):
         yield _Item(info.st_mtime, "file", path, info.st_blocks * 512, tuple(filter(None, [blob_of(path)])))
     for copy in cache_copies(store):

@@ -37,10 +37,12 @@ class ServedStore(Store):
 
 
 def open_blobs(folder: str, staging: str, bucket: Mapping[str, str] | None) -> Blobs:
-    """`bucket` has a `url`, and may have an `endpoint` and a `region`. Its keys come from the AWS_ variables."""
+    """`bucket` has a `url`, and may have an `endpoint` and a `region`. Its keys come from the AWS_ variables.
+
+    The folder's name is also the prefix there."""
     os.makedirs(folder, exist_ok=True)
     if bucket is None:
         return Blobs(folder, staging)
     from keyrun.store.bucket import BucketBlobs, open_bucket
 
-    return BucketBlobs(folder, staging, open_bucket(**bucket))
+    return BucketBlobs(folder, staging, open_bucket(**bucket), os.path.basename(folder))

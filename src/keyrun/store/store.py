@@ -37,6 +37,8 @@ class Store:
             self._folder, ("sessions", "claims", "memos", "git-objects")
         )
         self.downloads, self.caches = map(self._folder, ("downloads", "caches"))
+        self.node_cache = os.path.join(settings.home, "node-cache")
+        """The blobs of `cache exec`. A purge removes them, so they are not among those that results stand on."""
         self.layers = SealedFolders(self._folder("layers"))
         self._cleanup = ExitStack()
         self.db = self._open_records()
@@ -124,6 +126,14 @@ class Store:
             self.db.execute("UPDATE usage SET bytes = bytes + ?", (added,))
         row = self.db.execute("SELECT bytes FROM usage").fetchone()
         return int(row[0]) if row else None
+
+    def keep_within_bound(self) -> None:
+        size = self.estimate_size()
+        if size is None or size > self.settings.store_size:
+            from keyrun.store.eviction import evict
+
+            # Going a little below the bound spares the next runs the same work.
+            evict(self, self.settings.store_size * 9 // 10, keep_own=True)
 
     def set_size(self, size: int) -> None:
         with self.db.transaction():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from keyrun.egress.addresses import origin_of
+from keyrun.egress.addresses import PROXY, origin_of
 from keyrun.egress.defaults import Defaults
 from keyrun.egress.messages import Unavailable
 from keyrun.egress.pins import Pins
@@ -19,6 +19,10 @@ class Context(NamedTuple):
     downloads: Downloads
     pins: Pins
     defaults: Callable[[], Defaults]
+    base: str = PROXY
+    """Where pages say that their files are."""
+    is_mirror: bool = False
+    """For clients whose lockfiles are not known."""
 
 
 def no_upstream(setting: str, client: str) -> Unavailable:

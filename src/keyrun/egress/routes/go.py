@@ -46,10 +46,11 @@ class Go:
 
             def published() -> str | None:
                 """Go itself asks about a file that is not pinned."""
-                return self._published(module, f"{match[1]}@{match[2]}", item) if pinned else None
+                return self._published(module, f"{match[1]}@{match[2]}", item) if is_checked else None
 
             item = f"{version}.{kind}"
             pinned = pins.of("go", module, item)
+            is_checked = bool(pinned) or self._context.is_mirror
             return self._context.verifier.serve(Download(f"{module}@{item}", pinned, fetch, published))
         if kind and (pins.of("go", module, f"{version}.mod") or pins.of("go", module, f"{version}.zip")):
             # The rest of the page is optional, differs between proxies, and has no checksum.
@@ -127,7 +128,7 @@ class Go:
         return registry(f"https://{database}", "GOSUMDB")
 
     def _published(self, module: str, escaped: str, item: str) -> str | None:
-        """Only for laying blame, so the database's signature is not checked."""
+        """The database's signature is not checked: go does that, and has the last word on any file."""
         if not (database := self._sum_setting()[0]):
             return None
         record = self._sums(database, f"lookup/{escaped}", module)

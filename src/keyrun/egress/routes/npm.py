@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
-from keyrun.egress.addresses import PROXY, below, normalized, origin_of
+from keyrun.egress.addresses import below, normalized, origin_of
 from keyrun.egress.checksums import from_hashes, from_integrity
 from keyrun.egress.lockfiles.npm import BASE_NAME, NAME, SCOPE
 from keyrun.egress.messages import NotFound, Reply, Request, json_page
@@ -122,7 +122,7 @@ class Npm:
                 if url := (dist := manifest.get("dist", {})).get("tarball"):
                     checksum = from_integrity(dist.get("integrity") or "") or from_hashes({"sha1": dist.get("shasum")})
                     self._tarballs[name, version] = _Tarball(_absolute(page.url, url), checksum)
-                    dist["tarball"] = f"{PROXY}/npm/{_path(name, version)}"
+                    dist["tarball"] = f"{self._context.base}/npm/{_path(name, version)}"
         return document, _BRIEF if _BRIEF in page.content_type else "application/json"
 
 

@@ -75,10 +75,7 @@ class Pypi:
             # With no mirror to go through, the index would only give this same address.
             if not self._configured and self._is_usual_file(request.url):
                 return self._context.upstream.file(request.url, lambda _: None)
-            entry, base, index = find()
-            with reading(base):
-                address, mark, query = normalized(urljoin(base, entry["url"])).partition("?")
-            return self._context.upstream.file(address + _METADATA * is_metadata + mark + query, index.authorize)
+            return self._context.upstream.file(self.address(name, filename, request), find().source.authorize)
 
         def published() -> str | None:
             hashes = find().entry.get("core-metadata" if is_metadata else "hashes")
@@ -87,6 +84,13 @@ class Pypi:
         pins, version = self._context.pins, canonicalize_version(simple_pages.name_and_version(filename)[1])
         pinned = pins.of("pypi", name, filename) or pins.of("pypi", name, version)
         return Download(filename, pinned, fetch, published)
+
+    def address(self, name: str, filename: str, request: Request) -> str:
+        """As its index lists it."""
+        entry, base, _ = self._find(name, filename.removesuffix(_METADATA), request)
+        with reading(base):
+            address, mark, query = normalized(urljoin(base, entry["url"])).partition("?")
+        return address + _METADATA * filename.endswith(_METADATA) + mark + query
 
     def authorization(self, url: str) -> str | None:
         return next(filter(None, (index.authorize(url) for index in self._configured)), None)
@@ -113,7 +117,7 @@ class Pypi:
             return None
         name = canonicalize_name(match[1])
         entries = [listed.entry for listed in self._show(name, request, only).values()]
-        return simple_pages.write(name, entries, request.headers.get("accept", ""))
+        return simple_pages.write(self._context.base, name, entries, request.headers.get("accept", ""))
 
     def _release(self, name: str, version: str, request: Request) -> Reply:
         entries = [
@@ -123,7 +127,7 @@ class Pypi:
         ]
         if not entries:
             raise NotFound(f"no index has {name} {version}")
-        return simple_pages.write_release(name, version, entries)
+        return simple_pages.write_release(self._context.base, name, version, entries)
 
     def _show(self, name: str, request: Request, only: Registry | None) -> _Listing:
         listing = self._listing(only, name) if only else self._merged(name, request)

@@ -9,7 +9,6 @@ from urllib.parse import quote, urldefrag, urljoin
 
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 
-from keyrun.egress.addresses import PROXY
 from keyrun.egress.lockfiles.python import file_name
 from keyrun.egress.messages import Reply, json_page, page
 from keyrun.egress.upstream import Page
@@ -43,8 +42,8 @@ def name_and_version(filename: str) -> tuple[str, str]:
     return name, str(version)
 
 
-def write(name: str, entries: Sequence[Entry], accept: str) -> Reply:
-    files = [_public(name, entry) for entry in entries]
+def write(base: str, name: str, entries: Sequence[Entry], accept: str) -> Reply:
+    files = [_public(base, name, entry) for entry in entries]
     if JSON in accept:
         versions = list(dict.fromkeys(filter(None, (name_and_version(file["filename"])[1] for file in files))))
         meta = {"api-version": "1.1" if all("size" in file for file in files) else "1.0"}
@@ -52,9 +51,9 @@ def write(name: str, entries: Sequence[Entry], accept: str) -> Reply:
     return page(f"<!DOCTYPE html>\n<html><body>\n{''.join(map(_anchor, files))}</body></html>\n".encode(), "text/html")
 
 
-def write_release(name: str, version: str, entries: Sequence[Entry]) -> Reply:
+def write_release(base: str, name: str, version: str, entries: Sequence[Entry]) -> Reply:
     """The older JSON API, as far as Poetry needs it. Given no requirements, it reads them from the files."""
-    files = [_public(name, entry) for entry in entries]
+    files = [_public(base, name, entry) for entry in entries]
     urls = [
         {
             "filename": file["filename"],
@@ -74,8 +73,8 @@ def write_release(name: str, version: str, entries: Sequence[Entry]) -> Reply:
     return json_page({"info": info | info_of_files, "urls": urls})
 
 
-def _public(name: str, entry: Entry) -> Entry:
-    url = f"{PROXY}/pypi/files/{name}/{quote(entry['filename'])}"
+def _public(base: str, name: str, entry: Entry) -> Entry:
+    url = f"{base}/pypi/files/{name}/{quote(entry['filename'])}"
     return {"hashes": {}, **{field: entry[field] for field in _KEPT if entry.get(field)}, "url": url}
 
 

@@ -12,7 +12,7 @@ from keyrun.egress.settings.common import Registry, basic, config_home, home, re
 _CREDENTIALS = (":_authToken", ":_auth", ":_password")
 
 
-def npm_options() -> dict[str, str]:
+def npm_options(*of_project: str) -> dict[str, str]:
     from_env = {}
     for name, value in sorted(os.environ.items()):
         if name.lower().startswith("npm_config_") and value:
@@ -22,7 +22,7 @@ def npm_options() -> dict[str, str]:
     prefix = from_env.get("prefix") or (os.path.dirname(os.path.dirname(os.path.realpath(node))) if node else "")
     paths = [from_env["globalconfig"]] if "globalconfig" in from_env else ["/etc/npmrc", f"{prefix}/etc/npmrc"]
     options: dict[str, str] = {}
-    for path in (*paths, config_home("pnpm/rc"), from_env.get("userconfig") or home(".npmrc")):
+    for path in (*paths, config_home("pnpm/rc"), from_env.get("userconfig") or home(".npmrc"), *of_project):
         for key, value in re.findall(r"(?m)^[ \t]*([^\s;#=][^=\n]*?)[ \t]*=[ \t]*(.*?)[ \t]*$", read_text(path)):
             quoted = re.fullmatch(r"""(["'])(.*)\1""", value)
             options[_expanded(key)] = _expanded(quoted[2] if quoted else re.split("[;#]", value)[0].strip())

@@ -14,7 +14,7 @@ MAX_DEPTH = 50
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 _TOKEN = re.compile(
-    r"""\s*(?:(?P<text>'(?:[^']|'')*+')
+    r"""\s*(?:(?P<text>'(?>(?:[^']|'')*)')
            | (?P<sign>[<>=!]=|&&|\|\||[][(),*!<>])
            | (?P<number>[-+.0-9][^][(),!<>=&|\s]*)
            | (?P<word>\S[^][(),.!<>=&|\s]*))""",

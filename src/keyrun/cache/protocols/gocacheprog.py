@@ -1,0 +1,74 @@
+"""GOCACHEPROG: lines of JSON from the go command, which reads each entry from a file on this machine."""
+
+import asyncio
+import json
+import time
+from base64 import b64decode, b64encode
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from keyrun.cache.core import Cache
+from keyrun.model.errors import KeyrunError
+
+PROTOCOL = "gocache"
+
+_PIECE = 4 << 16
+"""Of base64, and so a multiple of four."""
+
+
+async def converse(cache: Cache, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Its cache must serve its own writes, and keep each file for as long as go runs."""
+
+    def say(answer: dict[str, Any]) -> None:
+        writer.write(json.dumps(answer).encode() + b"\n")
+
+    async def get(number: int, key: str) -> None:
+        started = time.monotonic()
+        with suppress(KeyrunError, OSError, KeyError, ValueError):
+            if found := await cache.open(PROTOCOL, key):
+                output = b64encode(bytes.fromhex(found.entry.header_values["output"])).decode()
+                cache.restored(found, found.entry.size, time.monotonic() - started)
+                return say({"ID": number, "OutputID": output, "Size": found.entry.size, "DiskPath": found.path})
+        cache.missed(PROTOCOL)
+        return say({"ID": number, "Miss": True})
+
+    async def put(request: dict[str, Any], key: str) -> None:
+        body = _body(reader, request.get("BodySize", 0))
+        try:
+            # Before Go 1.24 it had another name.
+            await cache.put(
+                PROTOCOL, key, body, {"output": b64decode(request.get("OutputID") or request["ObjectID"]).hex()}
+            )
+            found = await cache.open(PROTOCOL, key)
+            say({"ID": request["ID"]} | ({"DiskPath": found.path} if found else {"Err": "it could not be stored"}))
+        except (KeyrunError, OSError) as error:
+            say({"ID": request["ID"], "Err": str(error)})
+        async for _ in body:
+            pass
+
+    say({"ID": 0, "KnownCommands": ["get", "put", "close"]})
+    try:
+        async with asyncio.TaskGroup() as gets:
+            while line := await reader.readline():
+                request = json.loads(line) if line.strip() else {}
+                key = b64decode(request.get("ActionID") or "").hex()
+                if request.get("Command") == "get":
+                    gets.create_task(get(request["ID"], key))
+                elif request.get("Command") == "put":
+                    await put(request, key)
+                elif request:
+                    say({"ID": request["ID"]})
+    except* (OSError, EOFError):
+        pass  # go was killed
+    finally:
+        writer.close()
+
+
+async def _body(reader: asyncio.StreamReader, size: int) -> AsyncIterator[bytes]:
+    """It is one JSON string, which may be too long to hold."""
+    if size:
+        await reader.readuntil(b'"')
+        for start in range(0, length := (size + 2) // 3 * 4, _PIECE):
+            yield b64decode(await reader.readexactly(min(_PIECE, length - start)))
+        await reader.readexactly(1)

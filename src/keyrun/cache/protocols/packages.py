@@ -1,0 +1,40 @@
+"""Go modules, npm and PyPI, as registries. The dependency proxy's routes know their formats."""
+
+import re
+
+from keyrun.cache.calls import Call, no_route
+from keyrun.cache.core import Cache
+from keyrun.model.errors import UsageError
+
+FILES = {
+    "go": re.compile(r".+/@v/v\d+\.\d+\.\d+[^/]*\.(mod|zip|info)"),
+    "npm": re.compile(r".+/-/.+\.tgz"),
+    "pypi": re.compile(r"files/[^/]+/[^/]+"),
+}
+"""The paths whose bytes never change."""
+
+
+async def serve_go(call: Call, cache: Cache, path: str) -> None:
+    await _serve(call, cache, "go", path)
+
+
+async def serve_npm(call: Call, cache: Cache, path: str) -> None:
+    await _serve(call, cache, "npm", path)
+
+
+async def serve_pypi(call: Call, cache: Cache, path: str) -> None:
+    await _serve(call, cache, "pypi", path)
+
+
+async def _serve(call: Call, cache: Cache, protocol: str, path: str) -> None:
+    if call.method not in ("GET", "HEAD") or len(path) > 500:
+        raise no_route()
+    if FILES[protocol].fullmatch(path):
+        if found := await cache.download(protocol, path):
+            return await call.restore(cache, found)
+        cache.missed(protocol)
+    # A branch may be named like a version, and go asks what that stands for in the same way.
+    is_page = path.endswith(".info") or not FILES[protocol].fullmatch(path)
+    if is_page and (page := await cache.page(protocol, path, call.header("accept"), call.url("/cache"))):
+        return await call.answer(200, page.data, {"content-type": page.content_type})
+    raise UsageError("unknown_entry", "the cache cannot get that from its upstream", "Ask the upstream itself.")

@@ -1,0 +1,1 @@
+"""The cache as a server keeps it."""
