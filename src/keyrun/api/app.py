@@ -5,25 +5,28 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CollectorRegistry, ProcessCollector
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 
 from keyrun.api.errors import error_response
 from keyrun.api.guard import Guard, Pages
+from keyrun.api.late_mcp import LateMcp
 from keyrun.api.routes import actions, admin, cache, health, machines, outside, placement, results, runs, views, workers
-from keyrun.cache.routes import PREFIXES
+from keyrun.cache.routes import PREFIXES, WITH_LINKS
 from keyrun.ci.hub import Hub
 from keyrun.ci.metrics import Records
-from keyrun.mcp.served import served_app
 
 
 def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     """`own_url` is where this very process listens."""
-    mcp = served_app(own_url)
+    mcp = LateMcp(own_url)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -35,7 +38,8 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
         hub.on_new_work = lambda: loop.call_soon_threadsafe(announce)
         # Uploads wait in these threads for the bucket, and must leave some for look-ups.
         loop.set_default_executor(ThreadPoolExecutor(64, "cache"))
-        async with mcp.router.lifespan_context(mcp), AsyncExitStack() as stack:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(mcp.stop)
             if address := hub.config.cache.grpc_listen:
                 from keyrun.cache.protocols import reapi
 
@@ -52,7 +56,7 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     ProcessCollector(registry=app.state.registry)
     for module in (runs, results, views, actions, placement, admin, cache, workers, machines, outside, health):
         app.include_router(module.routes.router)
-    app.router.routes += mcp.routes
+    app.router.routes.append(Route("/mcp", mcp))
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, lambda _, error: error_response(error))
     app.add_middleware(Guard, hub=hub, registry=app.state.registry, pages=pages)
@@ -61,9 +65,13 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
 
 def behind_the_cache(app: FastAPI, hub: Hub) -> ASGIApp:
     """The cache has tokens and limits of its own, and no time for the framework."""
-    front = hub.cache_front
+    front, trusted = hub.cache_front, hub.config.trusted_proxies
+    proxied: Any = {target: ProxyHeadersMiddleware(target, trusted) for target in (front, app)}  # type: ignore[arg-type]
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        await (front if scope.get("path", "").startswith(PREFIXES) else app)(scope, receive, send)
+        if not scope.get("path", "").startswith(PREFIXES):
+            await proxied[app](scope, receive, send)
+        else:  # only the links of actions/cache and of registries' pages name our own address
+            await (proxied[front] if scope["path"].startswith(WITH_LINKS) else front)(scope, receive, send)
 
     return dispatch

@@ -1,35 +1,9 @@
-"""The socket that a server or a console listens on, and how requests are read from it."""
+"""The socket that a server or a console listens on."""
 
 import re
 import socket
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
-
 from keyrun.model.errors import MachineError, UsageError
-
-_MAX_HEAD = 64 << 10
-
-
-class BoundedHead(HttpToolsProtocol):
-    """httptools takes a third of h11's time, but would collect a request's headers without end."""
-
-    _head: int | None = None
-    """How much has come since a request began, until its headers end."""
-
-    def data_received(self, data: bytes) -> None:
-        if self._head is not None:
-            if self._head > _MAX_HEAD:
-                return self.send_400_response("The request's headers are too long.")
-            self._head += len(data)
-        return super().data_received(data)
-
-    def on_message_begin(self) -> None:
-        self._head = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head = None
-        super().on_headers_complete()
 
 
 def bind(address: str) -> socket.socket:

@@ -15,10 +15,11 @@ import uvicorn
 
 from keyrun.api.app import behind_the_cache, make_app
 from keyrun.api.guard import Pages
-from keyrun.api.listening import BoundedHead, bind, url_of
+from keyrun.api.listening import bind, url_of
 from keyrun.api.own_worker import OwnWorker
 from keyrun.cache.server.tally import FLUSH_S
 from keyrun.cache.server.upkeep import DiskInFront
+from keyrun.cache.transport import Http
 from keyrun.ci import chores
 from keyrun.ci.durable import Durable
 from keyrun.ci.expiry import tidy_this_machine
@@ -91,9 +92,9 @@ def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], 
 
 def _listen(hub: Hub, pages: Pages, listener: socket.socket, url: str, cleanup: ExitStack) -> threading.Thread:
     config = uvicorn.Config(
-        behind_the_cache(make_app(hub, url, pages), hub), http=BoundedHead, ws="none",
+        behind_the_cache(make_app(hub, url, pages), hub), http=Http, ws="none",
         log_config=None, access_log=False, server_header=False,
-        timeout_keep_alive=75, forwarded_allow_ips=hub.config.trusted_proxies, timeout_graceful_shutdown=2,
+        timeout_keep_alive=75, proxy_headers=False, timeout_graceful_shutdown=2,
     )  # fmt: skip
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 from keyrun.cache.core import Cache, Found
 from keyrun.cache.entries import bad_request
 from keyrun.cache.incoming import too_large
+from keyrun.cache.transport import Direct
 from keyrun.model.errors import UsageError
 from keyrun.model.units import MIB
 
@@ -24,17 +25,18 @@ BYTES = {"content-type": "application/octet-stream"}
 MAX_DOCUMENT = 4 * MIB
 _RANGE = re.compile(r"bytes=(\d{1,18})-(\d{1,18})?")
 # Anyone with a token chooses an entry's bytes and type, and the console is at the same origin.
-_NO_PAGE = [(b"content-security-policy", b"sandbox")]
+_NO_PAGE = {"content-security-policy": "sandbox"}
 
 
 class Call:
-    __slots__ = ("_headers", "_receive", "_send", "base", "is_answered", "method", "scope", "started")
+    __slots__ = ("_direct", "_headers", "_receive", "_send", "base", "is_answered", "method", "scope", "started")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, base: str | None = None) -> None:
         self.scope, self._receive, self._send, self.base = scope, receive, send, base
         self.method: str = scope["method"]
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.started = time.monotonic()
+        self._direct: Direct = scope["direct"]
+        self.started = self._direct.arrived_at
         self.is_answered = False
 
     def header(self, name: str) -> str:
@@ -50,7 +52,7 @@ class Call:
 
     @property
     def token(self) -> str:
-        return token_in(self.header("authorization"))
+        return token_in(self._headers.get(b"authorization", b"").decode("latin-1"))
 
     def url(self, path: str) -> str:
         return (self.base or f"{self.scope['scheme']}://{self.header('host')}") + path
@@ -98,7 +100,7 @@ class Call:
             cache.restored(found, sent, time.monotonic() - self.started)
 
     async def send_bytes(self, found: Found, headers: Headers) -> int | None:
-        """Returns how many, or None if the range that was asked for lies past the end."""
+        """Returns how many, or None if the client did not get them."""
         status, start, length = 200, 0, found.entry.size
         if b"range" in self._headers and (wanted := _RANGE.fullmatch(self.header("range"))):
             size, start = length, int(wanted[1])
@@ -107,22 +109,18 @@ class Call:
                 await self.answer(416, headers={"content-range": f"bytes */{size}"})
                 return None
             status, length, headers = 206, end + 1 - start, {**headers, "content-range": f"bytes {start}-{end}/{size}"}
+        headers = headers if headers is BYTES else {**headers, **_NO_PAGE}
         if found.data is not None:
-            await self.answer(status, found.data[start : start + length], headers)
+            await self._direct.send(status, headers, found.data[start : start + length])
             return length
-        async for chunk in found.chunks(start, length):
-            if not self.is_answered:  # not before the file is open, for it may have been evicted this moment
-                await self._start(status, length, headers)
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await self._send({"type": "http.response.body"})
-        return length
+        with open(found.path, "rb", buffering=0) as stream:
+            self.is_answered = True
+            return length if await self._direct.send_file(status, headers, stream.fileno(), start, length) else None
 
     async def _start(self, status: int, size: int | None, headers: Headers) -> None:
-        listed = [(name.encode(), value.encode("latin-1")) for name, value in headers.items()]
+        listed = [(name.encode(), value.encode("latin-1")) for name, value in {**headers, **_NO_PAGE}.items()]
         if size is not None:
             listed.append((b"content-length", b"%d" % size))
-        if headers is not BYTES:
-            listed += _NO_PAGE
         self.is_answered = True
         await self._send({"type": "http.response.start", "status": status, "headers": listed})
 

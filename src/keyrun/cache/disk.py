@@ -13,12 +13,16 @@ from keyrun.store.blobs import Blobs
 _BELIEVED_S = 3600
 """Any write moves a file's change time. Only the disk's own decay does not, and waits for the next check."""
 _REMEMBERED = 50_000
+_KEY_SIZE = 200
 
 
 class Disk:
-    def __init__(self, blobs: Blobs, tier: Tier) -> None:
+    def __init__(self, blobs: Blobs, tier: Tier, memory: int = 0) -> None:
+        """`memory` is for the small blobs that were read last."""
         self.blobs = blobs
         self.tier = tier
+        self._memory, self._in_memory = memory, 0
+        self._recent: dict[str, bytes] = {}
         self._checked: dict[str, tuple[tuple[int, int], float]] = {}
 
     def has(self, digest: str) -> bool:
@@ -27,6 +31,8 @@ class Disk:
     def at_hand(self, entry: Entry, tier: Tier | None = None) -> Found | None:
         """Takes no time worth a thread. None leaves it to `check`."""
         path = self.blobs.path(entry.digest)
+        if (data := self._recent.get(entry.digest)) is not None:
+            return Found(entry, tier or self.tier, path, data)
         try:
             if entry.size > SMALL:
                 state, until = self._checked.get(entry.digest, (None, 0))
@@ -39,7 +45,13 @@ class Disk:
                 os.close(fd)
         except OSError:
             return None
-        return Found(entry, tier or self.tier, path, data) if hashlib.sha256(data).hexdigest() == entry.digest else None
+        if hashlib.sha256(data).hexdigest() != entry.digest:
+            return None
+        if self._memory:
+            if self._in_memory > self._memory:
+                self._recent, self._in_memory = {}, 0
+            self._recent[entry.digest], self._in_memory = data, self._in_memory + len(data) + _KEY_SIZE
+        return Found(entry, tier or self.tier, path, data)
 
     def check(self, digest: Digest) -> bool:
         """Reads all of it, from the bucket if need be. What is damaged is removed."""
@@ -60,6 +72,7 @@ class Disk:
 
     def forget(self, digest: str) -> None:
         """Only the copy on this disk."""
+        self._recent.pop(digest, None)
         Blobs.delete(self.blobs, digest)
 
 

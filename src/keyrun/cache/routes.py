@@ -13,6 +13,7 @@ from keyrun.model.plain import plain_error
 Handler = Callable[[Call, Cache, str], Awaitable[None]]
 
 PREFIXES = ("/cache/", "/twirp/", "/v2/")
+WITH_LINKS = ("/cache/actions/", "/cache/npm/", "/cache/pypi/", "/twirp/")
 _HANDLERS: dict[str, Handler] = {
     "turbo": turbo.serve,
     "nx": nx.serve,

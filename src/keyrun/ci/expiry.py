@@ -45,7 +45,7 @@ def expire(hub: Hub) -> Expired:
         db.execute(f"DELETE FROM latest_tasks WHERE checkout NOT IN ({refs})")
         TestHistory(db).forget_old()
     blobs, size = _sweep(hub, _needed(hub, outputs_since, logs_since), now - _GRACE_S)
-    upkeep.sweep(hub.cache)
+    upkeep.sweep(hub.cache, now)
     return Expired(len(evicted), blobs, size)
 
 

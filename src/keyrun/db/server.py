@@ -1,8 +1,6 @@
 """A server's records, on SQLite or PostgreSQL. On both, writers take turns, so one argument for safety serves."""
 
-import asyncio
 import re
-import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -49,24 +47,11 @@ class Database:
         self._open = _Open()
         # Waiting here is quicker than SQLite's sleeps, and holds no connection.
         self._turn = threading.Lock()
-        self._for_the_loop: sqlite3.Connection | None = None
         if self.is_sqlite:
             self.execute("PRAGMA journal_mode = WAL")
 
     def close(self) -> None:
         self._engine.dispose()
-        if self._for_the_loop:
-            self._for_the_loop.close()
-
-    async def look_up(self, query: str, values: Sequence[Any]) -> list[Any]:
-        """For the one event loop: a few rows, by an index, with plain ? and storable values.
-
-        SQLite's readers never wait, and it answers in a tenth of the time that a thread and SQLAlchemy take."""
-        if not self.is_sqlite:
-            return await asyncio.to_thread(self.execute, query, values)
-        if self._for_the_loop is None:
-            self._for_the_loop = sqlite3.connect(str(self._engine.url.database), check_same_thread=False)
-        return self._for_the_loop.execute(query, values).fetchall()
 
     def execute(self, query: str, values: Sequence[Any] = (), /) -> Fetched:
         text, order = _translated(query, self.is_sqlite)

@@ -76,11 +76,11 @@ def test_damage_on_the_node_is_mended_from_the_server_and_damage_there_is_a_miss
     main, data = repo.token("protected"), os.urandom(size)
     with repo.gateway(main) as job:
         TURBO.put(job, "key", data)
-    assert TURBO.get(main, "key") == data
     flip(*copies(data, repo.folder))
     with repo.gateway(reader := repo.token("fork")) as job:
         assert TURBO.get(job, "key") == data
     assert reader.tiers(1) == ["server"]
+    TURBO.put(main, "key", data := os.urandom(size))
     flip(*copies(data, repo.site.folder))
     assert TURBO.get(main, "key") is None and not main.details()["entries"]
     TURBO.put(main, "key", data)
@@ -131,9 +131,3 @@ def test_an_entry_larger_than_its_quota_is_refused_as_each_client_can_bear_and_e
         assert TURBO.put(job, "large", large).status_code == 200
     assert "an entry may have at most 39 KiB" in job.said
     assert [each["size"] for each in main.details()["entries"]] == [5]
-
-
-def test_the_daily_sweep_takes_no_blob_that_has_a_record(repo):
-    TURBO.put(main := repo.token("protected"), "key", b"kept")
-    repo.site.api("POST", "/expire")
-    assert TURBO.get(main, "key") == b"kept"

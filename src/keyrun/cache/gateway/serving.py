@@ -21,6 +21,7 @@ from keyrun.cache.gateway.view import JobView
 from keyrun.cache.gateway.wiring import GO_SOCKET, Gateway
 from keyrun.cache.protocols import gocacheprog
 from keyrun.cache.tokens import new_token
+from keyrun.cache.transport import Http
 from keyrun.model.errors import UsageError
 from keyrun.model.wording import counted
 from keyrun.store.store import Store
@@ -41,7 +42,8 @@ class Serving:
         view = self._view = JobView(self._connection, self._store, self._secret)
         listener = _listener()
         config = uvicorn.Config(
-            self._answer, interface="asgi3", lifespan="off", ws="none", log_config=None, access_log=False,
+            self._answer, interface="asgi3", http=Http,
+            lifespan="off", ws="none", log_config=None, access_log=False,
             proxy_headers=False, server_header=False, timeout_keep_alive=3600,
         )  # fmt: skip
         self._dropping = asyncio.create_task(self._drop_purged())

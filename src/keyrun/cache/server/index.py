@@ -10,6 +10,7 @@ from keyrun.cache.entries import Entry
 from keyrun.cache.rule import Space
 from keyrun.cache.server.quotas import OVERHEAD, Quotas
 from keyrun.db.protocol import batches, marks
+from keyrun.db.quick import QuickReads
 from keyrun.db.server import Database
 
 _COLUMNS = ", ".join(Entry._fields)
@@ -28,9 +29,11 @@ class Index:
     def __init__(self, db: Database, quotas: Quotas) -> None:
         self._db = db
         self._quotas = quotas
+        self.quick = QuickReads(db)
 
     async def get(self, spaces: tuple[str, ...], protocol: str, key: str) -> Entry | None:
-        rows = await self._db.look_up(_one_key(len(spaces)), (*spaces, protocol, key)) if spaces else ()
+        """As it was when the newest request arrived, or later."""
+        rows = await self.quick.rows(_one_key(len(spaces)), (*spaces, protocol, key)) if spaces else ()
         if len(rows) > 1:
             return min(map(Entry._make, rows), key=lambda entry: spaces.index(entry.space))
         return Entry._make(rows[0]) if rows else None

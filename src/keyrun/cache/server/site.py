@@ -20,6 +20,7 @@ from keyrun.cache.server.writers import WRITERS, Writer
 from keyrun.cache.values import State
 from keyrun.db.server import Database
 from keyrun.model.errors import MachineError
+from keyrun.model.units import MIB
 from keyrun.signing.dsse import Signer
 from keyrun.store.blobs import Blobs
 
@@ -34,7 +35,7 @@ class Site:
     ) -> None:
         self.db, self.staging, self.quotas, self.signer = db, staging, quotas, signer
         self.lease_s = lease_s
-        self.disk, self.index, self.tally = Disk(blobs, "server"), Index(db, quotas), Tally(db)
+        self.disk, self.index, self.tally = Disk(blobs, "server", 8 * MIB), Index(db, quotas), Tally(db)
         self._filling = Flights[Tier | None]()
         self._slow = ThreadPoolExecutor(16, "cache-fill")
         self._arriving: list[str] = []
@@ -91,6 +92,7 @@ class Site:
         with suppress(MachineError):  # the daily sweep tries again
             for digest in self.index.unused(digests):
                 if digest not in self._arriving:
+                    self.disk.forget(digest)
                     self.disk.blobs.delete(digest)
 
     def _fill(self, entry: Entry) -> Tier | None:

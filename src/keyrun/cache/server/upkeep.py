@@ -26,16 +26,16 @@ def tidy(site: Site) -> None:
         db.execute("DELETE FROM cache_restores WHERE at < ?", (now - RESTORES_DAYS * DAY_S,))
 
 
-def sweep(site: Site) -> None:
+def sweep(site: Site, now: float) -> None:
     """Once for all servers, daily: quotas that were lowered, old records, and blobs that a crash left without any."""
-    db, long_ago = site.db, time.time() - RECORDS_DAYS * DAY_S
+    db, long_ago = site.db, now - RECORDS_DAYS * DAY_S
     for space in db.column("SELECT name FROM cache_spaces"):
         with db.transaction():
             removed = site.index.evict(space)
         site.discard(removed)
     with db.transaction():
         db.execute("DELETE FROM cache_purged WHERE at < ?", (long_ago,))
-        db.execute("DELETE FROM cache_counts WHERE day < ?", (int(time.time() // DAY_S) - 365,))
+        db.execute("DELETE FROM cache_counts WHERE day < ?", (int(now // DAY_S) - 365,))
         db.execute("DELETE FROM cache_reads WHERE last_at < ?", (long_ago,))
         db.execute(
             """DELETE FROM cache_writers WHERE ended_at < ?
@@ -44,7 +44,7 @@ def sweep(site: Site) -> None:
                               UNION SELECT parent FROM cache_writers WHERE parent IS NOT NULL)""",
             (long_ago,),
         )
-    before = time.time() - _GRACE_S
+    before = now - _GRACE_S
     site.delete_unused(digest for digest, info in _files(site) if info.st_ctime < before)
     site.delete_unused(site.disk.blobs.elsewhere(before))
 

@@ -116,7 +116,9 @@ class View(Cache):
         assert self.grant.writes and self.grant.destination, "put and join ask first"
         space = self.grant.parts if entry.protocol == PART else self.grant.writes
         entry = entry._replace(space=self.grant.destination, writer=self.writer.id)
-        return bool(await asyncio.to_thread(self.site.keep, entry, path, space, replace=replace))
+        kept = await asyncio.to_thread(self.site.keep, entry, path, space, replace=replace)
+        self.site.index.quick.as_of(time.monotonic())  # this very request may go on to read it
+        return bool(kept)
 
 
 def seal(key: bytes, writer: str, until: str, method: str, path: str) -> str:
