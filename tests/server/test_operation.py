@@ -13,6 +13,8 @@ import sqlalchemy
 
 from keyrun.ci.backup import TABLES
 from keyrun.db.schema import MIGRATIONS
+from tests.support.cache import Cached, Identity
+from tests.support.cache_protocols import TURBO
 from tests.support.prepare import CHECKOUT
 from tests.support.repo import KEYRUN, Repo, clean_env, wait_until
 from tests.support.site import Site
@@ -85,6 +87,7 @@ def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_p
         project.verdict()
         run = project.verdict(project.push("main", {"in/a": "2"}))
         project.api("PUT", "/secrets", body={"name": "KEY", "value": "value", "task": "t"})
+        TURBO.put(writer := Cached(old, tmp_path).token("protected"), "key", b"built")
         made = old.on_server("backup", backup)
         assert old.on_server("restore", backup, status=2)["error"]["code"] == "conflict"
         assert old.servers[0].stop(signal.SIGTERM) == 0
@@ -106,6 +109,10 @@ def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_p
         assert project.api("GET", "/log", task="steady")["text"] == "built\n"
         assert project.api("GET", "/secrets")["secrets"][0]["name"] == "KEY"
         assert project.verdict(project.push("main"))["counts"]["hit"] == 2
+        writer = Identity(new, writer.token)
+        assert TURBO.get(writer, "key") is None
+        TURBO.put(writer, "key", b"built again")
+        assert TURBO.get(writer, "key") == b"built again"
 
 
 def test_a_backup_from_the_wrong_home_is_refused_and_replaces_nothing(tmp_path):
@@ -123,12 +130,8 @@ def test_there_is_one_schema_and_a_backup_leaves_out_no_table(site):
             columns = [name for (name,) in local.execute("SELECT name FROM pragma_table_info(?)", (table,))]
             assert [column["name"] for column in inspector.get_columns(table)][: len(columns)] == columns
         if not db.is_sqlite:  # there, the durable engine's tables are in a schema of their own
-            assert set(inspector.get_table_names()) - set(TABLES) == {
-                "alembic_version",
-                "live_logs",
-                "servers",
-                "usage",
-            }
+            left_out = {"alembic_version", "cache_entries", "cache_spaces", "live_logs", "servers", "usage"}
+            assert set(inspector.get_table_names()) - set(TABLES) == left_out
 
 
 @pytest.mark.parametrize(

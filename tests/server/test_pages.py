@@ -297,6 +297,10 @@ def test_no_address_makes_a_page_fail(single, owner, tmp_path):
     project = single.project(tmp_path, CHAIN, FILES).watch()
     runs = f"/runs/{project.verdict()['run']}"
     sound = {"task": "app", "repo": project.name, "kind": "agent", "name": "a", "period": "day"}
+    sound["writer"] = single.api("POST", "/cache/tokens", body={"repo": "any", "token_class": "fork"})["writer"]
+    for path, name in (("/cache", "repo"), ("/cache", "days"), ("/cache-writer", "writer")):
+        for value in ("\x00", "9" * 30, "2147483647"):
+            assert owner.get(path, params=sound | {name: value}).status_code in (200, 400, 404), (path, name, value)
     names = "task tab line first find find_from offset show name path repo branch author pull_request before days usd"
     for path in (runs, f"{runs}/task", f"{runs}/outputs", "/runs", "/tests", "/hit-rate", "/budget", "/audit-log"):
         for value in ("\x00", "9" * 30, "2147483647"):
