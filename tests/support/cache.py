@@ -1,6 +1,7 @@
 """A server's cache as tests use it: tokens, gateways, and a link to the server that can be made to fail."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 from tests.support.repo import KEYRUN, clean_env, wait_until
 from tests.support.services import loopback_client
 
+_READS = re.compile("/cache/keyrun/(entry|find|search|download)")
 FAULTS = ("refuses", "500", "hangs", "damages")
 _HOLD = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.exit(int(sys.stdin.read() or 0))"
 
@@ -94,8 +96,9 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self):
         link = self.server.link
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        fault = link.fault if link.fails_sessions or not self.path.endswith("/sessions") else None
-        link.faulted += bool(fault)
+        is_spared = link.only not in self.path or (self.path.endswith("/sessions") and not link.fails_sessions)
+        fault = None if is_spared else link.fault
+        link.faulted += bool(fault and _READS.match(self.path) and (self.command == "GET" or "?" not in self.path))
         if fault in ("refuses", "hangs"):
             fault == "hangs" and link.closed.wait()
             self.close_connection = True
@@ -129,10 +132,13 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def failing(target, fault, *, fails_sessions=False):
-    """Passes requests on to a real server, until `fault` is set. By default a job still gets its session."""
+def failing(target, fault, *, fails_sessions=False, only=""):
+    """Passes requests on to a real server, until `fault` is set. By default a job still gets its session.
+
+    `faulted` counts the reads that met the fault."""
     with _Server(("127.0.0.1", 0), _Relay) as server, loopback_client() as http:
         link = server.link = SimpleNamespace(target=target, fault=fault, fails_sessions=fails_sessions, faulted=0)
+        link.only = only
         link.http, link.closed, link.url = http, threading.Event(), f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -102,7 +102,8 @@ class Call:
     async def send_bytes(self, found: Found, headers: Headers) -> int | None:
         """Returns how many, or None if the client did not get them."""
         status, start, length = 200, 0, found.entry.size
-        if b"range" in self._headers and (wanted := _RANGE.fullmatch(self.header("range"))):
+        asked = self._headers.get(b"x-ms-range") or self._headers.get(b"range")  # Azure's clients send the first
+        if asked and (wanted := _RANGE.fullmatch(asked.decode("latin-1"))):
             size, start = length, int(wanted[1])
             end = min(size - 1, int(wanted[2] or size))
             if start > end:

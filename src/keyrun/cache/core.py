@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import NamedTuple
 
-from keyrun.cache.entries import PART, Entry, Tier, bad_request, check_content, check_key, packed
+from keyrun.cache.entries import PART, Entry, Tier, bad_request, check_content, check_headers, check_key, packed
 from keyrun.cache.incoming import Chunks, Incoming, at_once, from_file
 from keyrun.model.errors import UsageError
 from keyrun.model.units import KIB
@@ -103,6 +103,7 @@ class Cache(ABC):
         """False if the key is taken, and may not be replaced."""
         self.require_write()
         check_key(key)
+        check_headers(protocol, headers or {})
         kept = packed(headers)
         with Incoming(self.staging, self.max_entry) as incoming:
             await incoming.take(chunks)

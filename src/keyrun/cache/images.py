@@ -59,6 +59,17 @@ class Images:
             raise Unavailable(f"{origin_of(source.url)} sent other bytes than {reference[:19]} names")
         return found
 
+    def still_names(self, path: str, digest: str) -> bool:
+        """Of a tag. Unlike fetching its manifest, asking does not count against a registry's limit on pulls."""
+        if not (match := _PATH.fullmatch(path)):
+            return False
+        mirror, name, kind, reference = match.groups()
+        login = self._login(source := self.registries[mirror], name)
+        headers = {"accept": _MANIFESTS} | ({"authorization": login} if login else {})
+        response = self.upstream.send("HEAD", f"{source.url}v2/{name}/{kind}/{reference}", headers)
+        response.body.close()
+        return response.status == 200 and response.headers.get("docker-content-digest") == f"sha256:{digest}"
+
     def _login(self, source: Registry, name: str) -> str | None:
         known = self._logins.get((source.url, name))
         if not known or known.until < time.monotonic():

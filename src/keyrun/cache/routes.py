@@ -59,6 +59,9 @@ async def refuse(call: Call, path: str, error: Exception) -> None:
         await call.answer_json({"errors": [{"code": code, "message": error.message}]}, status, headers)
     elif path.startswith("/twirp/"):
         await call.answer_json({"code": error.code, "msg": error.message}, status, headers)
+    elif path.startswith("/cache/actions/"):  # as its clients read one
+        kind = "ArtifactCacheItemAlreadyExistsException" if status == 409 else error.code
+        await call.answer_json(plain_error(error) | {"message": error.message, "typeKey": kind}, status, headers)
     elif re.match("/cache/(nx|go|pypi)/", path):  # these show a body to their user only if it is text
         text = f"{error.message}\n".encode(errors="replace")
         await call.answer(status, text, headers | {"content-type": "text/plain"})

@@ -32,12 +32,13 @@ class Grant(NamedTuple):
     destination: str | None = None
     """Where its entries end up. A protected job writes elsewhere, until it has finished cleanly."""
     parts: str = ""
-    """For uploads that come in pieces."""
+    """For uploads that come in pieces. Writers share it and its quota, and each sees only its own."""
     downloads: tuple[str, ...] = (DOWNLOADS, UNVERIFIED)
 
 
 def grant_of(token_class: TokenClass, repository: str, scope: str, writer: str, *, has_job: bool) -> Grant:
-    shared, parts = str(Space("shared", repository)), str(Space("parts", repository, writer))
+    shared = str(Space("shared", repository))
+    parts = str(Space("parts", repository, "shared" if token_class == "protected" else "overlays"))
     match token_class:
         case "protected" if has_job:
             pending = str(Space("pending", repository, writer))

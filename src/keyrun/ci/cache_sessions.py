@@ -28,6 +28,9 @@ class Asked(NamedTuple):
     remotes: Sequence[str]
     token_class: TokenClass | None
     job: str | None
+    scope: str | None = None
+    replaces: str | None = None
+    """The job's earlier session."""
 
 
 class _Earned(NamedTuple):
@@ -42,13 +45,17 @@ class _Earned(NamedTuple):
 
 def open_session(hub: Hub, caller: Caller | None, credential: str, asked: Asked) -> Session:
     """What is asked for can only narrow what the identity has earned."""
+    if (earlier := asked.replaces and WRITERS.find(hub.db, asked.replaces)) and earlier.state != "expired":
+        raise unauthorized(f"its session {earlier.id} is {earlier.state}, and only one that has lapsed is replaced")
     if caller:
         earned = _of_caller(hub, caller, asked)
     elif given := writers.alive(hub.db, "hash", writers.hash_of(credential)):
         if given.kind != "for-jobs" and asked.token_class in (None, given.token_class):
             return _session(hub, given, None)
         label = f"{given.name} ({given.id})"
-        earned = _Earned(given.repository, given.token_class, given.scope, asked.job or given.name, label, given.id)
+        # One token may serve all pull requests, which must not meet in an overlay.
+        scope = given.scope if given.scope != given.id else _below(given.id, asked) if asked.scope else ""
+        earned = _Earned(given.repository, given.token_class, scope, asked.job or given.name, label, given.id)
     else:
         earned = _of_forge(hub, credential, asked)
     if not (token_class := narrowed(earned.token_class, asked.token_class)):
@@ -80,12 +87,23 @@ def _of_caller(hub: Hub, caller: Caller, asked: Asked) -> _Earned:
     name = asked.repo or next((by_address[remote] for remote in asked.remotes if remote in by_address), None)
     if not name and caller.repositories and len(caller.repositories) == 1:
         name = caller.repositories[0]
-    if not name or not caller.sees(name):
+    if not name or not caller.sees(name) or not (caller.may("administer") or _has_a_cache(hub, caller, name)):
         name = find_repo(hub, caller, name).name
     token_class: TokenClass = "pull-request" if caller.may("run") else "fork"
     if asked.token_class == "protected" and caller.may("administer"):
         token_class = "protected"
-    return _Earned(name, token_class, f"token {caller.id}", asked.job or caller.name, caller.label, caller.id)
+    scope = _below(f"token {caller.id}", asked)
+    return _Earned(name, token_class, scope, asked.job or caller.name, caller.label, caller.id)
+
+
+def _below(scope: str, asked: Asked) -> str:
+    return f"{scope} {asked.scope}" if asked.scope else scope
+
+
+def _has_a_cache(hub: Hub, caller: Caller, name: str) -> bool:
+    """Each name brings a quota, so it must be one that an admin has used."""
+    is_named = name in hub.config.cache.repos or name in (caller.repositories or ())
+    return is_named or bool(WRITERS.first(hub.db, "repository = ?", name))
 
 
 def _of_forge(hub: Hub, token: str, asked: Asked) -> _Earned:

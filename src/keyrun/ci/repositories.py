@@ -175,6 +175,7 @@ def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
         placement_rows.cancel_all(hub.db, name)
         REPOS.update(hub.db, name, is_active=False, credential=None)
         note(hub.db, caller, "repo.remove", repo.url, name)
+    hub.cache.empty(name)  # another repository may be given its name
     return info(hub, repo)
 
 

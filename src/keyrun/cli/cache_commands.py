@@ -45,6 +45,7 @@ _writer_option = click.option(
 @click.option("--repo", metavar="NAME", help="With a token of the API. Default: this clone's.")
 @click.option("--class", "token_class", type=_CLASSES, help="Act with fewer rights. An admin may also be protected.")
 @click.option("--job", metavar="NAME", help="What this job is called among the writers.")
+@click.option("--scope", metavar="S", help="Such as a pull request's number: its jobs then share an overlay.")
 @click.option("--without", multiple=True, type=click.Choice(TOOLS), metavar="TOOL",
               help=f"Leave this one as it is: {', '.join(TOOLS)}. May be repeated.")  # fmt: skip
 @click.option("--deadline", default="3s", envvar="KEYRUN_CACHE_DEADLINE", metavar="DURATION", show_default=True,

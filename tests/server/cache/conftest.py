@@ -54,8 +54,11 @@ class Hosted(Cached):
         self.members, self.forked = (
             f"refs/pull/{hub.pull_at(self.slug, 'a' * 40, fork=f)}/merge" for f in (False, True)
         )
-        where = {"name": self.name, "url": f"{hub.url}/{self.slug}", "token": hub.token}
-        site.api("POST", "/repos", body=where | {"insights_only": True, "release": ["release/*"]})
+        self._where = {"name": self.name, "url": f"{hub.url}/{self.slug}", "token": hub.token}
+        self.add()
+
+    def add(self):
+        self.site.api("POST", "/repos", body=self._where | {"insights_only": True, "release": ["release/*"]})
 
     def oidc(self, event, ref="refs/heads/main", **changes):
         return self.provider.token(changes.pop("aud", self.site.url), self.slug, event, ref, **changes)

@@ -79,7 +79,7 @@ def test_a_stolen_token_and_its_links_are_dead_once_the_job_has_ended(hosted):
     assert send(job, "POST", "/cache/keyrun/renew").status_code == 401
 
 
-def test_a_command_has_no_token_to_steal(repo):
+def test_a_commands_environment_holds_no_token_that_the_server_takes(repo):
     main = repo.token("protected")
     with repo.gateway(main, env={"KEYRUN_TOKEN": repo.site.owner}) as job:
         assert not [name for name, value in job.env.items() if main.token in value or repo.site.owner in value]

@@ -2,6 +2,9 @@
 
 import base64
 import json
+import shlex
+import subprocess
+from datetime import UTC, datetime
 
 import pytest
 
@@ -43,6 +46,43 @@ def test_a_build_passes_whatever_goes_wrong_with_the_server(repo, tmp_path, name
             env = repo.env(main, fault, link.url) | ({"KEYRUN_CACHE_DEADLINE": "2s"} if fault == "hangs" else {})
             assert not client.build(EXEC, env).restored, fault
             assert link.faulted or fault == "hangs"
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "blobs"),
+    [pytest.param("bazel", each, "key=cas", marks=SLOW) for each in (EXEC, WITH_GRPC)]
+    + [("buildah", EXEC, "key=blobs")],
+)
+def test_a_build_passes_if_the_server_fails_between_a_hit_and_its_blobs(repo, tmp_path, name, prefix, blobs):
+    client, main = CLIENTS[name](tmp_path / "client"), repo.token("protected")
+    client.build(prefix, repo.env(main))
+    with failing(repo.site.url, "500", only=blobs) as link:
+        assert not client.build(prefix, repo.env(main, "other", link.url)).restored
+    assert link.faulted
+
+
+def test_go_keeps_its_own_cache_in_an_outage_and_is_told_when_an_entry_was_made(repo, tmp_path):
+    client, main, own = (
+        CLIENTS["gocacheprog"](tmp_path / "client"),
+        repo.token("protected"),
+        {"GOCACHE": tmp_path / "go"},
+    )
+    assert not client.build((), own).restored
+    for from_the_start in (True, False):
+        with failing(repo.site.url, "refuses", fails_sessions=from_the_start) as link:
+            assert client.build(EXEC, repo.env(main, server=link.url) | own).restored
+
+    def ask(job, *lines):
+        sent = "".join(f"{json.dumps(line)}\n" for line in lines)
+        said = subprocess.run(shlex.split(job.env["GOCACHEPROG"]), input=sent, capture_output=True, text=True).stdout
+        return json.loads(said.splitlines()[1])
+
+    action, close, before = {"ID": 1, "ActionID": "AAAA"}, {"ID": 2, "Command": "close"}, datetime.now(UTC)
+    with repo.gateway(main) as job:
+        ask(job, action | {"Command": "put", "OutputID": "AAAA"}, close)
+    after = datetime.now(UTC)
+    with repo.gateway(main, node="other") as job:
+        assert before < datetime.fromisoformat(ask(job, action | {"Command": "get"}, close)["Time"]) < after
 
 
 @pytest.mark.parametrize("name", ["actions-v1", "actions-v2", "turbo", "nx", "sccache", "ccache", "buildah"])

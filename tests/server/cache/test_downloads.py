@@ -136,7 +136,7 @@ def test_images_are_pulled_through_and_a_tag_is_asked_about_each_time(repo):
 
     digest = push()
     assert [pull(node="a"), pull(node="b")] == [digest, digest]
-    assert sorted(reader.tiers(6)) == ["server"] * 2 + ["upstream"] * 4
+    assert sorted(reader.tiers(6)) == ["server"] * 3 + ["upstream"] * 3
     assert push() == pull(node="a") != digest
     release = repo.token("release")
     assert send(release, "GET", f"/v2/{IMAGES}/{name}/manifests/1").status_code == 404

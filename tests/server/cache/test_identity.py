@@ -32,6 +32,7 @@ def test_an_oidc_token_earns_the_class_of_the_code_that_its_job_runs(hosted):
         ("fork", "pull_request_target", main, warm),
         ("fork", "workflow_dispatch", main, {}),
         ("fork", "an event of next year", "refs/heads/work", {}),
+        ("fork", "pull_request_target", "refs/heads/release/2", {}),
         ("release", "push", "refs/tags/main", {}),
         ("release", "workflow_dispatch", "refs/heads/release/2", warm),
     ]
@@ -82,6 +83,8 @@ def test_a_laptop_keeps_an_overlay_for_its_token_and_a_viewer_writes_nothing(rep
         return Identity(repo.site, made.get("token"))
 
     mine, other, viewer = (repo.site.token(role) for role in ("member", "member", "viewer"))
+    session(mine, 404)  # or each name that a member made up would bring another quota
+    repo.token("fork")
     with repo.gateway(None, "--repo", repo.name, env={"KEYRUN_TOKEN": mine}, status=1) as job:
         TURBO.put(job, "key", b"mine")
     assert [TURBO.get(session(token), "key") for token in (mine, other, repo.site.owner)] == [b"mine", None, None]
@@ -106,6 +109,45 @@ def test_a_session_lives_no_longer_than_the_token_that_started_it(repo):
     assert TURBO.get(repo.token("fork"), "key") is None
 
 
+def test_jobs_of_one_token_share_an_overlay_only_if_they_are_given_one_scope(repo):
+    def session(token, **body):
+        return Identity(repo.site, repo.site.api("POST", "/cache/sessions", token, body=body)["token"])
+
+    for_jobs, scoped = (repo.token("pull-request", for_jobs=True, **more).token for more in ({}, {"scope": "7"}))
+    for token in (for_jobs, scoped):
+        TURBO.put(session(token), token[-9:], b"written")
+    assert [TURBO.get(session(token), token[-9:]) for token in (for_jobs, scoped)] == [None, b"written"]
+    with repo.gateway(for_jobs, "--scope", "7") as job:
+        TURBO.put(job, "key", b"of 7")
+    readers = [session(for_jobs, scope="7"), session(for_jobs, scope="8"), session(for_jobs), session(scoped)]
+    assert [TURBO.get(reader, "key") for reader in readers] == [b"of 7", None, None, None]
+
+
+def test_a_purged_job_does_not_come_back_as_another_writer(repo):
+    for_jobs = repo.token("protected", for_jobs=True)
+    made = repo.site.api("POST", "/cache/sessions", for_jobs.token, body={})
+    Identity(repo.site, made["token"], made["writer"]).purge()
+    repo.site.api("POST", "/cache/sessions", for_jobs.token, 401, {"replaces": made["writer"]})
+
+    with repo.gateway(for_jobs) as job:
+        (session,) = (
+            each for each in repo.stats()["writers"] if (each["kind"], each["state"]) == ("session", "active")
+        )
+        Identity(repo.site, None, session["writer"]).purge()
+        TURBO.get(job, "key")
+        assert "the cache refused this job" in job.process.stderr.readline()
+        assert "only one that has lapsed is replaced" in job.process.stderr.readline()
+        TURBO.put(job, "key", b"poison")
+    assert TURBO.get(repo.token("fork"), "key") is None
+
+
+def test_a_repository_that_is_removed_leaves_no_entry_for_the_next_of_its_name(hosted):
+    TURBO.put(hosted.token("protected"), "key", b"theirs")
+    hosted.site.api("DELETE", "/repos", repo=hosted.name)
+    hosted.add()
+    assert TURBO.get(hosted.job("push"), "key") is None
+
+
 def test_a_job_cannot_publish_itself_and_one_that_has_expired_publishes_nothing(repo):
     job, late = repo.token("protected", job="build"), repo.token("protected", job="late", expires_in_s=1e-6)
     assert job.finish().status_code == 403
@@ -126,9 +168,10 @@ def test_every_entry_is_signed_and_names_its_writer(repo):
 
 
 def test_a_token_has_the_claims_that_buildkit_looks_for(repo):
-    for token_class, permission in (("protected", 3), ("fork", 1)):
+    for token_class, permissions in (("protected", [3]), ("pull-request", [3, 1]), ("fork", [1])):
         claims = json.loads(base64.urlsafe_b64decode(repo.token(token_class).token.split(".")[1] + "=="))
-        assert claims["nbf"] < claims["exp"] and json.loads(claims["ac"])[0]["Permission"] == permission
+        assert claims["nbf"] < claims["exp"]
+        assert [each["Permission"] for each in json.loads(claims["ac"])] == permissions
 
 
 @pytest.mark.parametrize("place", ["anywhere", "on the server's machine"])

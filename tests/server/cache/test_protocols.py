@@ -8,7 +8,10 @@ import grpc
 import pytest
 from buildgrid.common.protos.build.bazel.remote.execution.v2 import remote_execution_pb2 as reapi
 from buildgrid.common.protos.build.bazel.remote.execution.v2 import remote_execution_pb2_grpc as stubs
+from buildgrid.common.protos.google.bytestream import bytestream_pb2
+from buildgrid.common.protos.google.bytestream import bytestream_pb2_grpc as streams
 
+from keyrun.cache import wire
 from keyrun.cache.images import Images
 from keyrun.egress.messages import Unavailable
 from tests.support.cache_protocols import PROTOCOLS, TURBO, TWIRP, V1, body_of, result_of, send, sha
@@ -39,8 +42,19 @@ def test_turbo_gets_its_headers_back_and_any_entry_can_be_read_in_part(repo):
             found = send(who, method, "/cache/turbo/v8/artifacts/ab?slug=y").headers
             assert (headers | {"content-length": str(len(data))}).items() <= found.items() and "cookie" not in found
     for wanted, part in (("5-9", data[5:10]), ("1048570-", data[1048570:]), ("9999999-", b"")):
-        got = send(main, "GET", "/cache/turbo/v8/artifacts/ab", headers={"range": f"bytes={wanted}"})
-        assert (got.status_code, got.content) == (206 if part else 416, part)
+        for name in ("range", "x-ms-range"):
+            got = send(main, "GET", "/cache/turbo/v8/artifacts/ab", headers={name: f"bytes={wanted}"})
+            assert (got.status_code, got.content) == (206 if part else 416, part)
+
+
+def test_no_writer_chooses_a_header_that_readers_are_sent(repo):
+    def put(protocol, name):
+        query, about = {"protocol": protocol, "key": "k"}, {wire.HEADERS: json.dumps({name: "text/html"})}
+        return send(main, "PUT", "/cache/keyrun/entry", params=query, headers=about, content=b"x").status_code
+
+    main = repo.token("protected")
+    assert [put("turbo", "set-cookie"), put("nx", "content-type")] == [400, 400]
+    assert put("turbo", "x-artifact-tag") < 300
 
 
 def test_actions_takes_the_first_key_that_matches_and_then_the_newest(main):
@@ -57,6 +71,55 @@ def test_actions_takes_the_first_key_that_matches_and_then_the_newest(main):
     assert {keys: ACTIONS.get(main, *keys) for keys in cases} == cases
     assert PROTOCOLS["actions-v1"].get(main, "other,deps-mac") == b"deps-mac-1"
     assert not ACTIONS.call(main, "GetCacheEntryDownloadURL", key="deps", version="another")["ok"]
+
+
+def test_publishing_keeps_which_entry_is_newest_and_who_wrote_it_first(repo):
+    one, other, reader = repo.token("protected", job="1"), repo.token("protected", job="2"), repo.token("fork")
+    for key in ("deps-z", "deps-m", "deps-a", "deps-n", "same"):
+        ACTIONS.put(one, key, key.encode())
+    ACTIONS.put(other, "same", b"later")
+    for job in (one, other):
+        TURBO.put(job, "equal", b"equal")
+    TURBO.put(one, "changed", b"old")
+    TURBO.put(other, "changed", b"new")
+    for job in (one, other):
+        job.end("finished")
+    assert [ACTIONS.get(reader, key) for key in ("deps-", "same")] == [b"deps-n", b"same"]
+    assert [each["key"] for each in other.details()["entries"]] == [sha("changed")]
+    assert TURBO.get(reader, "changed") == b"new"
+
+
+def test_a_key_that_is_taken_is_refused_in_the_words_that_buildkit_goes_on_after(main):
+    """It saves an index as NAME#1, NAME#2, and so on, and tries the next number after a conflict."""
+    ACTIONS.put(main, "index#1", b"first")
+    taken = send(main, "POST", f"{TWIRP}CreateCacheEntry", json={"key": "index#1", "version": "v"})
+    assert (taken.status_code, taken.json()["code"]) == (409, "already_exists")
+    taken = send(main, "POST", f"{V1}caches", json={"key": "index#1", "version": "v"}).json()
+    assert "AlreadyExists" in taken["typeKey"] and taken["message"]
+    ACTIONS.put(main, "index#2", b"second")
+    assert ACTIONS.get(main, "index#") == b"second"
+
+
+def test_a_manifest_is_a_miss_unless_its_blobs_are_there_and_never_passes_for_another_registrys(main):
+    blobs, path = [os.urandom(9), os.urandom(9)], "/v2/library/app/manifests/1"
+    config, layer = ({"digest": f"sha256:{sha(blob)}"} for blob in blobs)
+    send(main, "PUT", path, json={"config": config, "layers": [layer]})
+    for blob in blobs:
+        assert body_of(send(main, "GET", path)) is None
+        send(main, "POST", "/v2/app/blobs/uploads/", params={"digest": f"sha256:{sha(blob)}"}, content=blob)
+    assert body_of(send(main, "GET", path))
+    assert body_of(send(main, "GET", path, params={"ns": "other.example.test"})) is None
+
+
+def test_a_stream_must_be_of_the_size_and_range_that_it_names(repo):
+    main, name = repo.token("protected"), f"blobs/{sha(b'1234')}"
+    with grpc.insecure_channel(main.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub, login = streams.ByteStreamStub(channel), [("authorization", f"Bearer {main.token}")]
+        with pytest.raises(grpc.RpcError, match="INVALID_ARGUMENT"):
+            sent = bytestream_pb2.WriteRequest(resource_name=f"uploads/1/{name}/5", data=b"1234", finish_write=True)
+            stub.Write(iter([sent]), metadata=login)
+        with pytest.raises(grpc.RpcError, match="OUT_OF_RANGE"):
+            list(stub.Read(bytestream_pb2.ReadRequest(resource_name=f"{name}/4", read_offset=5), metadata=login))
 
 
 def test_an_upload_in_pieces_is_kept_only_if_it_is_whole(main):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.cache import Cached
-from tests.support.cache_protocols import PROTOCOLS, TURBO, sha
+from tests.support.cache_protocols import PROTOCOLS, TURBO, send, sha
 from tests.support.repo import Repo, clean_env, wait_until
 
 SIZES = pytest.mark.parametrize("size", [100, 3 << 20])
@@ -131,3 +131,16 @@ def test_an_entry_larger_than_its_quota_is_refused_as_each_client_can_bear_and_e
         assert TURBO.put(job, "large", large).status_code == 200
     assert "an entry may have at most 39 KiB" in job.said
     assert [each["size"] for each in main.details()["entries"]] == [5]
+
+
+def test_unfinished_uploads_share_one_bound_and_a_pull_requests_push_out_none_of_a_protected_jobs(tight):
+    def begin(writer):
+        place = send(writer, "POST", "/v2/app/blobs/uploads/").headers["location"]
+        send(writer, "PATCH", place, content=(data := entry()))
+        return lambda who: send(who, "PUT", place, params={"digest": f"sha256:{sha(data)}"}).status_code
+
+    finish = begin(main := tight.token("protected"))
+    begun = [(pull := tight.token("pull-request"), begin(pull)) for _ in range(20)]
+    assert sum(each["bytes"] for each in tight.stats()["spaces"] if each["kind"] == "parts") < 130 << 10
+    assert [begun[0][1](begun[0][0]), begun[-1][1](begun[0][0]), begun[-1][1](begun[-1][0])] == [400, 400, 201]
+    assert finish(main) == 201

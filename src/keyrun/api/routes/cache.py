@@ -33,6 +33,8 @@ class NewSession(Body):
     remotes: list[LongText] = Field(default=[], max_length=20, description="As HOST/PATH, to tell the repository by.")
     token_class: TokenClass | None = None
     job: Text | None = None
+    scope: Text | None = Field(default=None, description="Divides the overlay of an API token or a token for jobs.")
+    replaces: Text | None = Field(default=None, description="The writer of this job's session that has lapsed.")
 
 
 @routes("POST /tokens", "administer")

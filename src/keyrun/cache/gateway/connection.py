@@ -70,7 +70,7 @@ class Connection:
     def refused(self, refusal: Refusal) -> None:
         if refusal.status == 401 and self.session:
             # A session that lapsed in an outage can be replaced. Any other token is refused again, for good.
-            self.session = None
+            self._asked, self.session = {**self._asked, "replaces": self.session.writer}, None
             self.warn(f"the cache refused this job: {refusal}")
 
     async def post(self, route: str, **body: object) -> Any:

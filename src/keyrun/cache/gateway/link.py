@@ -45,6 +45,10 @@ class Breaker:
         self._on_opening = on_opening
         self._faults = 0
 
+    @property
+    def has_just_failed(self) -> bool:
+        return self._faults > 0
+
     def worked(self) -> None:
         self._faults = 0
 

@@ -8,15 +8,14 @@ import hmac
 import json
 import socket
 import ssl
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from urllib.parse import unquote, urlsplit
 
 import httpx
 
 from keyrun.cache.core import Found
+from keyrun.cache.gateway.passing import pass_on
 from keyrun.cache.gateway.view import JobView
 from keyrun.cache.protocols.packages import FILES
 from keyrun.egress.addresses import Origin, below, comparable, origin_of
@@ -26,11 +25,10 @@ from keyrun.egress.messages import FetchError, Reply, Request, page, reply
 from keyrun.egress.routes.simple_pages import name_and_version
 from keyrun.egress.server import Server
 from keyrun.egress.settings.common import basic
-from keyrun.egress.upstream import Upstream, proxy_for
+from keyrun.egress.upstream import Upstream
 from keyrun.model.units import GIB
 
 _OWN_HEADERS = {"connection", "keep-alive", "transfer-encoding", "content-length", "expect", "host", "te", "upgrade"}
-_CONNECT_S = 30
 
 
 class PackageProxy(Server):
@@ -55,9 +53,7 @@ class PackageProxy(Server):
     def tunnel(self, client: socket.socket, target: Origin) -> None:
         if target[1:] in self._origins:
             return super().tunnel(client, target)
-        with _connected(target) as other:
-            threading.Thread(target=_copy, args=(client, other), daemon=True).start()
-            return _copy(other, client)
+        return pass_on(client, target)
 
     def _respond(self, request: Request) -> Reply:
         with suppress(OSError):
@@ -108,40 +104,3 @@ def _is_about_tls(error: BaseException | None) -> bool:
     return error is not None and (
         isinstance(error, ssl.SSLError) or _is_about_tls(error.__cause__ or error.__context__)
     )
-
-
-def _connected(target: Origin) -> socket.socket:
-    """Through this machine's own proxy, if it has one."""
-    proxy = proxy_for(target)
-    other = socket.create_connection((origin_of(proxy) if proxy else target)[1:], _CONNECT_S)
-    try:
-        if proxy:
-            parts, place = (
-                urlsplit(proxy),
-                f"[{target.host}]:{target.port}" if ":" in target.host else f"{target.host}:{target.port}",
-            )
-            login = basic(unquote(parts.username), unquote(parts.password or "")) if parts.username else None
-            head = [
-                f"CONNECT {place} HTTP/1.1",
-                f"Host: {place}",
-                *([f"Proxy-Authorization: {login}"] if login else []),
-            ]
-            other.sendall("\r\n".join([*head, "", ""]).encode())
-            with other.makefile("rb", buffering=0) as answer:
-                if answer.readline(1000).split()[1:2] != [b"200"]:
-                    raise ConnectionRefusedError
-                while answer.readline(10_000).strip():
-                    pass
-        other.settimeout(None)
-    except BaseException:
-        other.close()
-        raise
-    return other
-
-
-def _copy(source: socket.socket, target: socket.socket) -> None:
-    with suppress(OSError):
-        while data := source.recv(1 << 16):
-            target.sendall(data)
-    with suppress(OSError):
-        target.shutdown(socket.SHUT_WR)

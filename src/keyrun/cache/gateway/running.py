@@ -38,6 +38,7 @@ class Options(NamedTuple):
     repo: str | None
     token_class: TokenClass | None
     job: str | None
+    scope: str | None
     without: Collection[str]
     deadline_s: float
     with_grpc: bool
@@ -46,9 +47,9 @@ class Options(NamedTuple):
 def run(command: Sequence[str], workdir: str, options: Options, say: Callable[[str], None]) -> int:
     warn, env = cache(say), {name: value for name, value in os.environ.items() if name not in HELD}
     if os.environ.get("KEYRUN_CACHE_URL") and not any(map(os.environ.get, HELD)):
-        if options.token_class:
-            hint = "Give --class to the outer one."
-            raise UsageError("usage", "this is inside another `keyrun cache exec`, whose class it cannot change", hint)
+        if options.token_class or options.scope:
+            hint = "Give --class and --scope to the outer one."
+            raise UsageError("usage", "this is inside another `keyrun cache exec`, whose rights it cannot change", hint)
         return _wait_for(command, workdir, env)[0]
     if not (url := os.environ.get("KEYRUN_SERVER", "").strip().rstrip("/")):
         warn("KEYRUN_SERVER is not set; going on without the cache")
@@ -88,7 +89,8 @@ def _asked(workdir: str, options: Options) -> dict[str, object]:
     if not repo:
         with suppress(MachineError, OSError):
             remotes = [name for name in map(identity_of, remote_addresses(workdir)) if name and name.isprintable()]
-    return {"repo": repo, "remotes": remotes[:20], "token_class": options.token_class, "job": options.job}
+    given = {"token_class": options.token_class, "job": options.job, "scope": options.scope}
+    return {"repo": repo, "remotes": remotes[:20], **given}
 
 
 def _wired(gateway: Gateway, without: Collection[str], warn: Callable[[str], None]) -> Env:

@@ -8,7 +8,7 @@ import secrets
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
-from functools import partial
+from functools import cached_property, partial
 
 import uvicorn
 
@@ -22,6 +22,8 @@ from keyrun.cache.gateway.wiring import GO_SOCKET, Gateway
 from keyrun.cache.protocols import gocacheprog
 from keyrun.cache.tokens import new_token
 from keyrun.cache.transport import Http
+from keyrun.egress.settings.common import home
+from keyrun.egress.settings.go import go_options
 from keyrun.model.errors import UsageError
 from keyrun.model.wording import counted
 from keyrun.store.store import Store
@@ -33,12 +35,14 @@ class Serving:
     def __init__(self, store: Store, link: Link, asked: Mapping[str, object], warn: Callable[[str], None]) -> None:
         self._store, self._warn = store, warn
         self._connection = Connection(link, asked, warn)
-        self._secret, self._token = secrets.token_hex(16), new_token(may_write=True)
+        self._secret = secrets.token_hex(16)
         self._listeners = AsyncExitStack()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, folder: str, workdir: str, *, with_grpc: bool) -> Gateway:
         await self._connection.open()
+        session = self._connection.session
+        self._token = new_token(session.token_class if session else "pull-request")
         view = self._view = JobView(self._connection, self._store, self._secret)
         listener = _listener()
         config = uvicorn.Config(
@@ -49,9 +53,10 @@ class Serving:
         self._dropping = asyncio.create_task(self._drop_purged())
         work = uvicorn.Server(config).serve([listener]), self._connection.maintain(), view.uploads.keep_trying()
         self._tasks = list(map(asyncio.create_task, work))
-        self._go = await asyncio.start_unix_server(partial(gocacheprog.converse, view), os.path.join(folder, GO_SOCKET))
+        converse = partial(gocacheprog.converse, view, self._go_fallback)
+        self._go = await asyncio.start_unix_server(converse, os.path.join(folder, GO_SOCKET))
         address, state = f"127.0.0.1:{listener.getsockname()[1]}", self._store.settings.home
-        gateway = Gateway(address, self._secret, self._token, folder, state, view.upstreams, workdir)
+        gateway = Gateway(address, self._secret, self._token, folder, state, view.upstreams, workdir, bool(session))
         if with_grpc:
             from keyrun.cache.protocols import reapi
 
@@ -91,6 +96,17 @@ class Serving:
             await routes.serve(call, self._view, path)
         except Exception as error:
             await routes.refuse(call, path, error)
+
+    def _go_fallback(self) -> str | None:
+        """In an outage, go still has what it would have without us."""
+        is_sound = self._connection.is_up and not self._connection.breaker.has_just_failed
+        return None if is_sound else self._go_cache
+
+    @cached_property
+    def _go_cache(self) -> str:
+        return go_options().get("GOCACHE") or os.path.join(
+            os.environ.get("XDG_CACHE_HOME") or home(".cache"), "go-build"
+        )
 
     async def _identify(self, token: str) -> Cache:
         if not _is_same(token, self._token):

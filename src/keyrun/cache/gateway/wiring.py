@@ -42,6 +42,7 @@ class Gateway(NamedTuple):
     state: str
     upstreams: Sequence[Upstream]
     workdir: str
+    has_session: bool
     grpc_port: int | None = None
     proxy: str | None = None
     authority: bytes = b""
@@ -83,6 +84,8 @@ def nx(gateway: Gateway) -> Env:
 
 def sccache(gateway: Gateway) -> Env:
     """With a daemon of its own: one that is running already keeps the settings that it started with."""
+    if not gateway.has_session:
+        return {}  # it would only lose its own cache on this disk
     webdav = {
         "SCCACHE_WEBDAV_ENDPOINT": f"http://{gateway.address}/cache/webdav",
         "SCCACHE_WEBDAV_TOKEN": gateway.token,
@@ -105,6 +108,8 @@ def bazel(gateway: Gateway) -> Env:
 
 
 def gocache(gateway: Gateway) -> Env:
+    if not gateway.has_session:
+        return {}  # it would only lose its own cache on this disk
     relay = os.path.join(os.path.dirname(__file__), "go_relay.py")
     words = sys.executable, "-I", "-S", relay, os.path.join(gateway.folder, GO_SOCKET)
     return {"GOCACHEPROG": " ".join(f'"{word}"' if "'" in word else f"'{word}'" for word in words)}

@@ -66,6 +66,8 @@ async def serve_twirp(call: Call, cache: Cache, path: str) -> None:
     try:
         answer = await (_create(call, cache, sent) if method == "CreateCacheEntry" else _finalize(cache, sent))
     except UsageError as error:
+        if error.code == "conflict":  # BuildKit goes on only after an error that says so
+            return await call.answer_json({"code": "already_exists", "msg": error.message}, 409)
         reason = "cache write denied: " * (error.code == "forbidden") + error.message
         return await call.answer_json({"ok": False, "message": reason})
     return await call.answer_json({"ok": True, **answer})

@@ -5,8 +5,8 @@ import re
 import secrets
 from contextlib import suppress
 
-from keyrun.cache.calls import BYTES, Call, no_route
-from keyrun.cache.core import Cache
+from keyrun.cache.calls import BYTES, MAX_DOCUMENT, Call, no_route
+from keyrun.cache.core import Cache, Found
 from keyrun.cache.entries import Entry, bad_request
 from keyrun.cache.incoming import at_once
 from keyrun.model.errors import UsageError
@@ -14,7 +14,7 @@ from keyrun.model.ids import digest_of
 
 PROTOCOL, MIRROR = "oci", "image"
 REFERENCE = r"sha256:[0-9a-f]{64}|\w[\w.-]{0,127}"
-NAME = r"[a-z0-9]+(?:[._/-]+[a-z0-9]+)*"
+NAME = r"[a-z0-9]+(?:(?:[._/]|__|-+)[a-z0-9]+)*"
 
 _OBJECT = re.compile(rf"({NAME})/(blobs|manifests)/({REFERENCE})", re.ASCII)
 _UPLOAD = re.compile(rf"({NAME})/blobs/uploads/?([0-9a-f]{{32}})?")
@@ -25,7 +25,9 @@ async def serve(call: Call, cache: Cache, path: str) -> None:
     if not path:
         return await call.answer_json({}, headers={"docker-distribution-api-version": "registry/2.0"})
     # containerd and BuildKit name the registry that they want mirrored in the query.
-    if (registry := call.query.get("ns")) in cache.mirrors:
+    if registry := call.query.get("ns"):
+        if registry not in cache.mirrors:  # or what a job has pushed could pass for that registry's image
+            raise no_route()
         path = f"{registry}/{path}"
     is_read, is_mirrored = call.method in ("GET", "HEAD"), path.partition("/")[0] in cache.mirrors
     if is_mirrored and not is_read:
@@ -51,12 +53,30 @@ async def _read(call: Call, cache: Cache, kind: str, key: str, is_mirrored: bool
     if call.method == "HEAD" and not is_mirrored:
         if entry := (await cache.find(PROTOCOL, [key])).get(key):
             return await call.answer_head(entry.size, _about(entry))
-    elif found := await (cache.download(MIRROR, key) if is_mirrored else cache.open(PROTOCOL, key)):
+    elif found := await (cache.download(MIRROR, key) if is_mirrored else _open(cache, kind, key)):
         return await call.restore(cache, found, _about(found.entry))
     else:
         cache.missed(MIRROR if is_mirrored else PROTOCOL)
     code = "BLOB_UNKNOWN" if kind == "blobs" else "MANIFEST_UNKNOWN"
     return await call.answer_json({"errors": [{"code": code, "message": "it is not in the cache"}]}, 404)
+
+
+async def _open(cache: Cache, kind: str, key: str) -> Found | None:
+    """A manifest is there only while all that it names is: BuildKit fetches layers much later, or never."""
+    found = await cache.open(PROTOCOL, key)
+    if not found or kind != "manifests":
+        return found
+    with suppress(ValueError, TypeError, AttributeError, LookupError, RecursionError):
+        manifest = json.loads(await found.read(MAX_DOCUMENT))
+        listed = [
+            *filter(None, [manifest.get("config")]),
+            *(manifest.get("layers") or ()),
+            *manifest.get("manifests", ()),
+        ]
+        named = {each["digest"].removeprefix("sha256:") for each in listed if not each.get("urls")}
+        there = await cache.find(PROTOCOL, [f"{kind}/{digest}" for kind in ("blobs", "manifests") for digest in named])
+        return found if named <= {entry.digest for entry in there.values()} else None
+    return None
 
 
 async def _upload(call: Call, cache: Cache, upload: str | None) -> None:

@@ -27,6 +27,7 @@ _CODES = {
     "unauthorized": grpc.StatusCode.UNAUTHENTICATED,
     "forbidden": grpc.StatusCode.PERMISSION_DENIED,
     "unknown_entry": grpc.StatusCode.NOT_FOUND,
+    "out_of_range": grpc.StatusCode.OUT_OF_RANGE,
     "too_large": grpc.StatusCode.FAILED_PRECONDITION,  # Bazel would retry RESOURCE_EXHAUSTED
 }
 
@@ -171,7 +172,7 @@ async def _get_tree(cache: Cache, sent: api.GetTreeRequest) -> AsyncIterator[api
 async def _read(cache: Cache, sent: streams.ReadRequest) -> AsyncIterator[streams.ReadResponse]:
     started, (key, size) = time.monotonic(), _named(sent.resource_name)
     if not 0 <= sent.read_offset <= size or sent.read_limit < 0:
-        raise bad_request("the range lies outside the blob")
+        raise UsageError("out_of_range", "the range lies outside the blob", "Ask for a part of it.")
     if key != EMPTY:
         found, length = await _opened(cache, key, size), min(size - sent.read_offset, sent.read_limit or size)
         async for chunk in found.chunks(sent.read_offset, length):
@@ -185,11 +186,15 @@ async def _write(cache: Cache, sent: AsyncIterator[streams.WriteRequest]) -> str
     key, size = _named(first.resource_name)
 
     async def chunks() -> AsyncIterator[bytes]:
+        written = len(first.data)
         yield first.data
         async for piece in sent:
+            written += len(piece.data)
             yield piece.data
+        if written != size:
+            raise bad_request("the blob is not of the size that its name gives")
 
-    await cache.put(PROTOCOL, key, chunks())  # one that was cut off does not have its digest
+    await cache.put(PROTOCOL, key, chunks())
     return streams.WriteResponse(committed_size=size)
 
 

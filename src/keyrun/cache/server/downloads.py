@@ -56,6 +56,10 @@ class Downloads:
         if kept and not may_have_moved and (found := await self._opened(kept)):
             return found
         try:
+            if kept and may_have_moved:
+                is_same = await self._asking(protocol, partial(self._images.still_names, path, kept.digest))
+                if is_same and (found := await self._opened(kept)):
+                    return found
             entry = await self._fetching.join((protocol, key), partial(self._fetch, protocol, path, key))
         except MachineError:
             if not (kept and may_have_moved):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from keyrun.cache.entries import Entry
+from keyrun.cache.entries import UNCHANGING, Entry
 from keyrun.cache.rule import Space
 from keyrun.cache.server.quotas import OVERHEAD, Quotas
 from keyrun.db.protocol import batches, marks
@@ -73,9 +73,14 @@ class Index:
 
     def publish(self, pending: str, shared: str) -> list[Removed]:
         with self._db.transaction():
+            # As in `add`, an entry stays with its first writer if it cannot change or would not.
+            stays = f"""SELECT 1 FROM cache_entries old WHERE old.space = ? AND old.protocol = cache_entries.protocol
+                        AND old.key = cache_entries.key AND (old.protocol IN ({marks(UNCHANGING)})
+                        OR (old.digest = cache_entries.digest AND old.headers = cache_entries.headers))"""
+            removed = self.remove(f"space = ? AND EXISTS ({stays})", pending, shared, *UNCHANGING)
             same_key = "(protocol, key) IN (SELECT protocol, key FROM cache_entries WHERE space = ?)"
-            removed = self.remove(f"space = ? AND {same_key}", shared, pending)
-            query = "UPDATE cache_entries SET space = ?1, used_at = ?2, created_at = ?2 WHERE space = ?3 RETURNING size"
+            removed += self.remove(f"space = ? AND {same_key}", shared, pending)
+            query = "UPDATE cache_entries SET space = ?1, used_at = ?2 WHERE space = ?3 RETURNING size"
             sizes = self._db.column(query, shared, time.time(), pending)
             self._resize(pending, -len(sizes), -sum(sizes))
             self._resize(shared, len(sizes), sum(sizes))

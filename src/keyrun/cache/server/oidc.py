@@ -33,8 +33,10 @@ def class_of(claims: Mapping[str, str], branches: Branches) -> TokenClass:
     its ref is the default branch's: pull_request_target, workflow_run, issues, comments and all that are not named."""
     event, ref = claims["event_name"], claims["ref"]
     branch = ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None
-    if event == "release" or ref.startswith("refs/tags/") or (branch and branches.is_release(branch)):
+    if event == "release" or ref.startswith("refs/tags/"):
         return "release"
+    if branch and branches.is_release(branch):
+        return "release" if event in ("push", "create", "schedule", "workflow_dispatch") else "fork"
     if branch and branches.is_protected(branch):
         workflow = claims.get("workflow_ref", "").partition("@")[0].removeprefix(f"{claims['repository']}/")
         is_prebuild = any(fnmatchcase(workflow, pattern) for pattern in branches.prebuilds)

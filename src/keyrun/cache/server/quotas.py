@@ -33,7 +33,7 @@ class Quotas(NamedTuple):
             case "overlay":
                 return min(quota.overlay, quota.overlays)
             case "parts":
-                return 2 * max(quota.shared, quota.overlay)
+                return 2 * (quota.shared if space.scope == "shared" else quota.overlays)
             case "downloads" | "unverified":
                 return self.downloads
 

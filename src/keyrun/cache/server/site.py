@@ -78,11 +78,14 @@ class Site:
                 ending = ending if writer.state == "active" else "expired"
                 if ending == "finished" and grant.writes and grant.destination and grant.writes != grant.destination:
                     removed += self.index.publish(grant.writes, grant.destination)
-                for kind in ("pending", "parts"):
-                    removed += self.index.remove("space = ?", str(Space(kind, writer.repository, writer.id)))
+                removed += self.index.remove("space = ?", str(Space("pending", writer.repository, writer.id)))
+                removed += self.index.remove_below(grant.parts, PART, f"{writer.id} ")
                 WRITERS.update(self.db, writer.id, ended_at=time.time(), outcome=ending)
         self.discard(removed)
         return WRITERS.get(self.db, writer_id)
+
+    def empty(self, repository: str) -> None:
+        self.discard(self.index.remove("space IN (SELECT name FROM cache_spaces WHERE repository = ?)", repository))
 
     def discard(self, removed: Iterable[Removed]) -> None:
         self.delete_unused(each.digest for each in removed)

@@ -31,7 +31,7 @@ class View(Cache):
 
     async def entry(self, protocol: str, key: str) -> Entry | None:
         """Counts as a read."""
-        spaces = (self.grant.parts,) if protocol == PART else self.grant.reads
+        spaces, key = ((self.grant.parts,), self._own(key)) if protocol == PART else (self.grant.reads, key)
         if entry := is_key(key) and await self.site.index.get(spaces, protocol, key):
             self.site.tally.uses.append((entry, self.writer.id))
         return entry or None
@@ -105,17 +105,22 @@ class View(Cache):
             self._under_way -= size
 
     async def parts(self, upload: str) -> dict[str, Entry]:
-        listed = await asyncio.to_thread(self.site.index.below, self.grant.parts, PART, f"{upload}/", MAX_PARTS)
+        prefix = self._own(f"{upload}/")
+        listed = await asyncio.to_thread(self.site.index.below, self.grant.parts, PART, prefix, MAX_PARTS)
         return {entry.key.partition("/")[2]: entry for entry in listed}
 
     async def drop_parts(self, upload: str) -> None:
-        site = self.site
-        await asyncio.to_thread(lambda: site.discard(site.index.remove_below(self.grant.parts, PART, f"{upload}/")))
+        site, prefix = self.site, self._own(f"{upload}/")
+        await asyncio.to_thread(lambda: site.discard(site.index.remove_below(self.grant.parts, PART, prefix)))
+
+    def _own(self, part: str) -> str:
+        return f"{self.writer.id} {part}"
 
     async def _keep(self, entry: Entry, path: str | None, *, replace: bool) -> bool:
         assert self.grant.writes and self.grant.destination, "put and join ask first"
-        space = self.grant.parts if entry.protocol == PART else self.grant.writes
-        entry = entry._replace(space=self.grant.destination, writer=self.writer.id)
+        is_part = entry.protocol == PART
+        space, key = (self.grant.parts, self._own(entry.key)) if is_part else (self.grant.writes, entry.key)
+        entry = entry._replace(space=self.grant.destination, key=key, writer=self.writer.id)
         kept = await asyncio.to_thread(self.site.keep, entry, path, space, replace=replace)
         self.site.index.quick.as_of(time.monotonic())  # this very request may go on to read it
         return bool(kept)

@@ -59,7 +59,7 @@ def create(
     proof: str | None = None,
 ) -> tuple[str, Writer]:
     writer_id, now = f"w-{secrets.token_hex(6)}", time.time()
-    token = new_token(may_write=token_class in ("protected", "pull-request"))
+    token = new_token(token_class)
     scope = (scope or writer_id) if token_class == "pull-request" else ""
     own = repository, token_class, scope, name, kind, made_by, parent, proof, now, expires_at
     WRITERS.insert(db, writer := Writer(writer_id, hash_of(token), *own))

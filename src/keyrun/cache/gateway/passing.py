@@ -1,0 +1,55 @@
+"""Passing a client's connection on, unread."""
+
+import socket
+import threading
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
+from keyrun.egress.addresses import Origin, origin_of
+from keyrun.egress.settings.common import basic
+from keyrun.egress.upstream import proxy_for
+
+_CONNECT_S = 30
+
+
+def pass_on(client: socket.socket, target: Origin) -> None:
+    with _connected(target) as other:
+        threading.Thread(target=_copy, args=(client, other), daemon=True).start()
+        _copy(other, client)
+
+
+def _connected(target: Origin) -> socket.socket:
+    """Through this machine's own proxy, if it has one."""
+    proxy = proxy_for(target)
+    other = socket.create_connection((origin_of(proxy) if proxy else target)[1:], _CONNECT_S)
+    try:
+        if proxy:
+            parts, place = (
+                urlsplit(proxy),
+                f"[{target.host}]:{target.port}" if ":" in target.host else f"{target.host}:{target.port}",
+            )
+            login = basic(unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+            head = [
+                f"CONNECT {place} HTTP/1.1",
+                f"Host: {place}",
+                *([f"Proxy-Authorization: {login}"] if login else []),
+            ]
+            other.sendall("\r\n".join([*head, "", ""]).encode())
+            with other.makefile("rb", buffering=0) as answer:
+                if answer.readline(1000).split()[1:2] != [b"200"]:
+                    raise ConnectionRefusedError
+                while answer.readline(10_000).strip():
+                    pass
+        other.settimeout(None)
+    except BaseException:
+        other.close()
+        raise
+    return other
+
+
+def _copy(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        while data := source.recv(1 << 16):
+            target.sendall(data)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
