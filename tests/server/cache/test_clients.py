@@ -62,27 +62,26 @@ def test_a_build_passes_if_the_server_fails_between_a_hit_and_its_blobs(repo, tm
 
 
 def test_go_keeps_its_own_cache_in_an_outage_and_is_told_when_an_entry_was_made(repo, tmp_path):
-    client, main, own = (
-        CLIENTS["gocacheprog"](tmp_path / "client"),
-        repo.token("protected"),
-        {"GOCACHE": tmp_path / "go"},
-    )
+    client, own = CLIENTS["gocacheprog"](tmp_path / "client"), {"GOCACHE": tmp_path / "go"}
+    main = repo.token("protected")
     assert not client.build((), own).restored
     for from_the_start in (True, False):
         with failing(repo.site.url, "refuses", fails_sessions=from_the_start) as link:
             assert client.build(EXEC, repo.env(main, server=link.url) | own).restored
 
-    def ask(job, *lines):
-        sent = "".join(f"{json.dumps(line)}\n" for line in lines)
-        said = subprocess.run(shlex.split(job.env["GOCACHEPROG"]), input=sent, capture_output=True, text=True).stdout
-        return json.loads(said.splitlines()[1])
+    def ask(job, **request):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(shlex.split(job.env["GOCACHEPROG"]), **pipes) as relay:
+            print(json.dumps({"ID": 1, "ActionID": "AAAA", **request}), file=relay.stdin, flush=True)
+            _, answer = relay.stdout.readline(), relay.stdout.readline()
+        return json.loads(answer)
 
-    action, close, before = {"ID": 1, "ActionID": "AAAA"}, {"ID": 2, "Command": "close"}, datetime.now(UTC)
+    before = datetime.now(UTC)
     with repo.gateway(main) as job:
-        ask(job, action | {"Command": "put", "OutputID": "AAAA"}, close)
+        ask(job, Command="put", OutputID="AAAA")
     after = datetime.now(UTC)
     with repo.gateway(main, node="other") as job:
-        assert before < datetime.fromisoformat(ask(job, action | {"Command": "get"}, close)["Time"]) < after
+        assert before < datetime.fromisoformat(ask(job, Command="get")["Time"]) < after
 
 
 @pytest.mark.parametrize("name", ["actions-v1", "actions-v2", "turbo", "nx", "sccache", "ccache", "buildah"])

@@ -11,7 +11,7 @@ from securesystemslib.signer import SSlibKey
 
 from tests.support.cache import Cached, Identity
 from tests.support.cache_protocols import TURBO, sha
-from tests.support.repo import Repo, clean_env
+from tests.support.repo import Repo, clean_env, wait_until
 
 
 def test_an_oidc_token_earns_the_class_of_the_code_that_its_job_runs(hosted):
@@ -130,9 +130,9 @@ def test_a_purged_job_does_not_come_back_as_another_writer(repo):
     repo.site.api("POST", "/cache/sessions", for_jobs.token, 401, {"replaces": made["writer"]})
 
     with repo.gateway(for_jobs) as job:
-        (session,) = (
-            each for each in repo.stats()["writers"] if (each["kind"], each["state"]) == ("session", "active")
-        )
+        TURBO.put(job, "first", b"poison")
+        wait_until(lambda: for_jobs.details()["entries"])
+        (session,) = (each for each in repo.stats()["writers"] if each["kind"] == "session" and each["entries"])
         Identity(repo.site, None, session["writer"]).purge()
         TURBO.get(job, "key")
         assert "the cache refused this job" in job.process.stderr.readline()
