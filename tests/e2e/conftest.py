@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import microvm
 from tests.support.prepare import LOCK, PROGRAMS
 from tests.support.repo import Repo, clean_env
 from tests.support.servers import Channel, serve
@@ -26,8 +27,10 @@ def programs():
 
 
 @pytest.fixture
-def repo(tmp_path):
-    return Repo.create(tmp_path / "repo", clean_env(tmp_path))
+def repo(tmp_path, request):
+    in_guests = getattr(request, "param", None) == "microvm"
+    more = microvm.settings() | {"KEYRUN_ISOLATION": "microvm"} if in_guests else {}
+    return Repo.create(tmp_path / "repo", clean_env(tmp_path) | more)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import termios
 
 import pytest
 
+from tests.support.microvm import BOTH
 from tests.support.repo import GATE, at_gate, finish, wait_until
 
 COMMANDS = ["run", "plan", "explain", "logs", "outputs", "repro", "runs list", "runs show", "lock", "doctor", "gc"]
@@ -87,6 +88,7 @@ def test_a_terminal_gets_live_progress_and_download_bars(repo, channel, unique):
     assert screen.close() == 1
 
 
+@BOTH
 def test_repro_opens_a_shell_on_a_terminal_of_its_own(repo):
     repo.define("task(name='t', run='cat in; false', inputs=['in'])", {"in": "from the run"}).run(status=1)
     screen = Screen(repo, "repro", "t")
@@ -102,6 +104,7 @@ def test_repro_opens_a_shell_on_a_terminal_of_its_own(repo):
     assert screen.close() == 5
 
 
+@BOTH
 def test_repro_has_the_files_that_the_task_had_after_the_working_tree_moved_on(repo):
     repo.define(
         """

@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 
 from keyrun.egress.authority import Authority
+from tests.support.microvm import SLOW_IN_A_GUEST
 from tests.support.registries import Published, Site, registries
 from tests.support.repo import finish
 
@@ -48,6 +49,7 @@ def fetches(repo, task):
     return {fetch["url"].removeprefix("http://127.0.0.1:3128"): fetch for fetch in execution(repo, task)["fetches"]}
 
 
+@SLOW_IN_A_GUEST
 def test_each_client_locks_online_and_then_installs_pinned_files_offline(repo, served):
     served.pypi.publish("base", "1.0")
     wheel = served.pypi.publish("Top.Level", "2.0", requires=["base"])
@@ -129,6 +131,7 @@ def package_lock(*tarballs, integrity=None, host=None):
 NPM_CI = declared("install", "npm ci; ls node_modules", NODE, 'inputs = ["package*.json"]')
 
 
+@SLOW_IN_A_GUEST
 def test_a_task_reaches_the_hosts_on_its_list_and_no_other_server(repo, served, tmp_path):
     authority = Authority()
     (tmp_path / "ca.pem").write_bytes(authority.certificate)

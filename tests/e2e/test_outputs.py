@@ -2,11 +2,14 @@ import os
 
 import pytest
 
+from tests.support.microvm import BOTH
+
 
 def build(repo, script, outputs="['out']", status=0):
     return repo.define(f"task(name='t', run='{script}', outputs={outputs})").run(status=status).task("t")
 
 
+@BOTH
 def test_trap_19_each_output_keeps_its_own_mode(repo, tmp_path):
     # https://github.com/vercel/turborepo/issues/156
     build(repo, "mkdir -p out/empty; echo x | tee out/plain > out/tool; chmod 700 out/tool; chmod 0 out/plain out")
@@ -16,6 +19,7 @@ def test_trap_19_each_output_keeps_its_own_mode(repo, tmp_path):
     assert modes == {"plain": 0o644, "tool": 0o755, "empty": 0o755}
 
 
+@BOTH
 def test_a_stored_output_keeps_nothing_of_the_file_but_its_bytes(repo, tmp_path):
     build(repo, "mkdir out; echo one > out/a; ln out/a out/b; echo two > out/c; chmod 6777 out/c; chmod 500 out")
     stored = [path.stat() for path in (repo.home / "blobs").glob("*/*")]
@@ -35,6 +39,7 @@ def test_trap_20_an_output_folder_is_replaced_not_merged(repo, tmp_path):
     assert sorted(os.listdir(repo.path)) == [".git", ".keyrun", "build", "unrelated"]
 
 
+@BOTH
 def test_trap_21_links_stay_links(repo, tmp_path):
     # https://github.com/nrwl/nx/pull/22548
     links = {"near": "file", "broken": "../nowhere", "absolute": "/etc/passwd", "folder": "."}
@@ -68,6 +73,7 @@ def test_outputs_are_never_written_through_a_link_that_leads_away(repo, tmp_path
         ("mkdir -p out/$(printf d/%.0s {1..1500})", "['out']", "BUILD", "more than 2048 bytes"),
     ],
 )
+@BOTH
 def test_outputs_that_cannot_be_stored_fail_the_task(repo, script, outputs, kind, said):
     task = build(repo, script, outputs, status=1)
     assert (task["failure_kind"], said in task["message"]) == (kind, True)

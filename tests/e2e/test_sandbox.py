@@ -1,6 +1,7 @@
 """The sandbox contract, its limits, and what a task can and cannot reach."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -8,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.support.microvm import BOTH, SLOW_IN_A_GUEST
 from tests.support.repo import GATE, Repo, Report, at_gate, finish, processes_with, wait_until
 from tests.support.servers import serve
 
@@ -18,6 +20,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
+@BOTH
 def test_the_contract(repo):
     said = repo.write({"sub/a": ""}).shell(
         """
@@ -48,6 +51,7 @@ def test_the_contract(repo):
     ]
 
 
+@BOTH
 def test_a_task_holds_no_privilege_and_no_way_to_the_store(repo):
     said = repo.shell(
         f"""
@@ -62,6 +66,7 @@ def test_a_task_holds_no_privilege_and_no_way_to_the_store(repo):
     assert int(processes) <= 4
 
 
+@BOTH
 def test_nothing_is_inherited_from_the_callers_shell(repo):
     script = "grep -E '^Sig(Ign|Blk)' /proc/self/status; ulimit -S -c -d -f -n -s -t -v"
     plain = repo.shell(script)
@@ -73,6 +78,7 @@ def test_nothing_is_inherited_from_the_callers_shell(repo):
     assert plain.count("0" * 16) == 2
 
 
+@BOTH
 def test_commands_and_variables_are_utf8_in_any_locale(repo):
     ascii_only = repo.using(LC_ALL="POSIX", PYTHONCOERCECLOCALE=0, PYTHONUTF8=0).write({"é/ü": "in"})
     assert ascii_only.shell("echo é $X; cat ü", "env={'X': 'ß'}, inputs=['é'], workdir='é'") == "é ß\nin"
@@ -108,14 +114,17 @@ def test_bubblewrap_is_never_root_on_the_host(repo, unique):
     assert owners == {os.geteuid() or 65533}
 
 
+@BOTH
 def test_only_an_open_task_reaches_the_hosts_loopback(repo, tmp_path):
     (tmp_path / "page").write_text("served\n")
     with serve(tmp_path) as port:
-        get = f"exec 3<>/dev/tcp/localhost/{port}; printf 'GET /page HTTP/1.0\\r\\n\\r\\n' >&3; tail -n1 <&3"
+        host = "10.0.2.2" if "KEYRUN_ISOLATION" in repo.env else "localhost"
+        get = f"exec 3<>/dev/tcp/{host}/{port}; printf 'GET /page HTTP/1.0\\r\\n\\r\\n' >&3; tail -n1 <&3"
         assert repo.shell(get, "level = 'open'") == "served\n"
-        assert "Connection refused" in repo.shell(f"({get}) || true")
+        assert re.search("Connection refused|Network is unreachable", repo.shell(f"({get}) || true"))
 
 
+@BOTH
 def test_a_string_runs_under_strict_bash_and_a_list_as_it_is(repo):
     repo.define(
         """
@@ -134,6 +143,7 @@ def test_a_string_runs_under_strict_bash_and_a_list_as_it_is(repo):
     assert "not found" in report.task("absent")["message"]
 
 
+@BOTH
 def test_only_direct_dependencies_outputs_appear_and_they_cover_committed_files(repo):
     repo.define(
         """
@@ -150,6 +160,7 @@ def test_only_direct_dependencies_outputs_appear_and_they_cover_committed_files(
     assert not (repo.path.parent / "file").exists()
 
 
+@BOTH
 def test_dependencies_may_share_a_folder_but_not_disagree_on_a_file(repo):
     definitions = """
         [task(name = n, run = "mkdir d; echo %s > d/same; touch d/" + n, outputs = ["d"]) for n in ["a", "b"]]
@@ -161,6 +172,7 @@ def test_dependencies_may_share_a_folder_but_not_disagree_on_a_file(repo):
 
 
 @pytest.mark.parametrize("count", [3, 2100], ids=["copied", "layered"])
+@BOTH
 def test_inputs_are_writable_and_nothing_lasts_to_the_next_task(repo, count):
     files = {f"src/{n % 7}/{n}": "same\n" for n in range(count)} | {"out/kept": "kept\n", "out/gone": ""}
     script = """cat src/0/0; find src -type f -links 1 | wc -l; echo changed >> src/0/0; gzip src/1/1
@@ -175,6 +187,7 @@ def test_inputs_are_writable_and_nothing_lasts_to_the_next_task(repo, count):
     assert bool(os.listdir(repo.home / "layers")) == (count > 3)
 
 
+@BOTH
 def test_too_much_memory_is_named(repo):
     hog = "head -c 300M /dev/zero | tail | sleep 999"
     repo.define(f"task(name='hog', run='{hog}', memory='64MiB')\ntask(name='fine', run='true', memory='64MiB')")
@@ -188,6 +201,13 @@ def test_too_many_processes_are_refused(repo, unique):
     task = repo.run(status=1).task("t")
     assert "4096 processes" in task["message"]
     assert processes_with(unique) == []
+
+
+@SLOW_IN_A_GUEST
+def test_threads_count_as_processes(locked):
+    script = "import _thread as t, time; t.stack_size(1 << 16); [t.start_new(time.sleep, (999,)) for _ in range(4200)]"
+    locked.define(f"task(name='t', run=['python', '-c', '{script}'], toolchains=[toolchain('python@3.13')])")
+    assert "4096 processes" in locked.run("--no-diagnose", status=1).task("t")["message"]
 
 
 @pytest.mark.parametrize("ending", ["exit", "timeout", signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -235,12 +255,14 @@ def test_trap_23_a_huge_log_streams_in_flat_memory(repo):
     repo.keyrun("gc", "--max-size", "0")
 
 
+@BOTH
 def test_a_log_past_its_limit_keeps_its_start_and_end(repo):
     log = repo.using(KEYRUN_MAX_LOG_SIZE="200KiB").shell("seq 1000000")
     assert (log[:4], log[-8:], len(log) < 201 * 1024) == ("1\n2\n", "1000000\n", True)
     assert "left out here; KEYRUN_MAX_LOG_SIZE" in log
 
 
+@BOTH
 def test_trap_24_logs_are_bytes(repo):
     # https://github.com/vercel/turborepo/pull/6167
     repo.define(r"""task(name='t', run=r'printf "a\0\xff\xfe\n"')""").run()
@@ -248,6 +270,7 @@ def test_trap_24_logs_are_bytes(repo):
     assert repo.json("logs", "t")["text"] == "a\0\ufffd\ufffd\n"
 
 
+@SLOW_IN_A_GUEST
 def test_a_service_is_a_real_postgresql(locked):
     locked.define(
         """
@@ -272,12 +295,14 @@ def test_a_service_is_a_real_postgresql(locked):
         ("run = 'sleep 999', ready = 'echo nope; false', timeout = '1s'", "not ready after 1s. Its check said: nope"),
     ],
 )
+@BOTH
 def test_a_service_that_never_gets_ready_fails_the_task(repo, service, said):
     repo.define(f"task(name='t', run='echo started', services=[service({service})])").run(status=1)
     assert said in repo.log("t")
     assert "started" not in repo.log("t")
 
 
+@BOTH
 def test_git_true_is_always_the_same_one_commit_repository(locked):
     script = "git log --format='%H %s'; git ls-files; git status --short; git diff-index HEAD"
     locked.write({"src/a": "a\r\n", "src/.gitignore": "a\n", "hidden": ""}).git("add", "-f", "src/a")

@@ -11,14 +11,19 @@ import pytest
 from keyrun.model import contract
 from keyrun.model.errors import MachineError
 from keyrun.model.units import GIB
-from keyrun.sandbox.gpus import DRIVER_FILES, find_driver
+from keyrun.sandbox.gpus import DRIVER_FILES, find_driver, kinds_of
 from keyrun.sandbox.launcher import Launcher, sandbox_owner
-from keyrun.sandbox.namespaces import Namespaces, make_owned
+from keyrun.sandbox.namespaces import Namespaces
+from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.protocol import Job, Workspace
 from keyrun.toolchains import host, roots
 from tests.support.repo import processes_with
 
 VERSION = "580.1.02"
+SMI = "".join(
+    f"GPU 00000000:0{minor}:00.0\n    Product Name      : NVIDIA {model}\n    Minor Number      : {minor}\n"
+    for minor, model in ((2, "L4"), (0, "H100 80GB HBM3"))
+)
 
 
 class Box:
@@ -55,7 +60,7 @@ def box(tmp_path, programs):
 def install_driver(folder):
     files = {f"dev/nvidia{name}": f"{name}\n" for name in ("ctl", "-uvm", "-modeset", "0", "2", "10")}
     files |= {f"lib/{name}.so.{VERSION}": f"{name}\n" for name in ("libcuda", "libnvidia-ml", "libother")}
-    files |= {"stubs/libcuda.so.1": "stub\n", "bin/nvidia-smi": "#!/bin/sh\necho smi\n"}
+    files |= {"stubs/libcuda.so.1": "stub\n", "bin/nvidia-smi": f'#!/bin/sh\necho "${{1:+{SMI}}}smi"\n'}
     files["version"] = f"NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  {VERSION}  Release Build\n"
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -118,6 +123,11 @@ def test_a_job_gets_exactly_its_gpus(box):
         f"libcuda.so libcuda.so.1 libcuda.so.{VERSION} libnvidia-ml.so.1 libnvidia-ml.so.{VERSION}",
         "libcuda",
     ]
+
+
+def test_each_gpu_has_the_model_that_is_listed_for_its_device(tmp_path):
+    install_driver(tmp_path)
+    assert kinds_of(driver_in(tmp_path)) == [f"NVIDIA H100 80GB HBM3, {VERSION}", f"NVIDIA L4, {VERSION}", "any"]
 
 
 @pytest.mark.parametrize("index", [-1, 3])

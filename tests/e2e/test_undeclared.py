@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.microvm import SLOW_IN_A_GUEST
+
 FILES = {"run.sh": "", "README.md": "", "data/a.txt": "1\n", "data/b.txt": "2\n", "conf/[x].ini": "", "other/c.txt": ""}
 
 
@@ -19,6 +21,7 @@ def failure(repo, *args):
         ("cat README.md || true; cat conf/?x?.ini", ["conf/[x].ini"], 'literal("conf/[x].ini")'),
     ],
 )
+@SLOW_IN_A_GUEST
 def test_a_forgotten_input_is_named_with_the_line_that_mends_it(repo, script, paths, patterns):
     definition = f'task(name = "t", run = "{script}", inputs = ["run.sh"])\n'
     found = failure(repo.define(definition, FILES))

@@ -115,7 +115,9 @@ def test_a_forks_result_is_read_by_no_other_pull_request_and_not_by_main(site, g
     commit, number = hosted.open_from_fork("bob", edit)
     if not site.is_scaled:
         waiting = wait_until(lambda: project.reaches(commit, "QUEUED", "RUNNING", "PASSED")["active"])
-        assert "a worker of the untrusted tier" in waiting[0]["detail"], "the server's own worker takes no fork"
+        assert "a worker of the untrusted tier" in waiting[0]["detail"], (
+            "without an image, the own worker takes no fork"
+        )
     site.worker_for("untrusted")
     forked = project.verdict(commit)
     assert (forked["status"], forked["tier"], forked.ran) == ("PASSED", "untrusted", {"test-b"})

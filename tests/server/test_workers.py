@@ -26,7 +26,7 @@ def test_a_worker_claims_only_by_its_tier_platform_size_and_gpus(bare, tmp_path)
         "small": {},
         "large": {"cpus": 8},
         "hungry": {"memory": 64 << 30},
-        "gpu": {"gpus": 1},
+        "gpu": {"gpus": 1, "gpu": "NVIDIA L4, 580.1"},
         "arm": {"platform": "linux/arm64"},
     }
     for task, machine in machines.items():

@@ -20,6 +20,7 @@ SETTINGS = {
     "poll_forge": "1h",
     "lease": "8s",
     "requests": {"per_token": "100000/second", "per_address": "100000/second"},
+    "vm": {"required": []},
     "worker": {"cpus": 4, "memory": "16GiB", "drain": "1s"},
 }
 

@@ -18,7 +18,20 @@ from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from keyrun.api.errors import error_response
 from keyrun.api.guard import Guard, Pages
 from keyrun.api.late_mcp import LateMcp
-from keyrun.api.routes import actions, admin, cache, health, machines, outside, placement, results, runs, views, workers
+from keyrun.api.routes import (
+    actions,
+    admin,
+    cache,
+    health,
+    machines,
+    outside,
+    placement,
+    results,
+    runs,
+    views,
+    vm_images,
+    workers,
+)
 from keyrun.cache.routes import PREFIXES, WITH_LINKS
 from keyrun.ci.hub import Hub
 from keyrun.ci.metrics import Records
@@ -54,7 +67,20 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     app.state.hub, app.state.registry = hub, CollectorRegistry()
     app.state.registry.register(Records(hub))
     ProcessCollector(registry=app.state.registry)
-    for module in (runs, results, views, actions, placement, admin, cache, workers, machines, outside, health):
+    for module in (
+        runs,
+        results,
+        views,
+        actions,
+        placement,
+        admin,
+        cache,
+        workers,
+        vm_images,
+        machines,
+        outside,
+        health,
+    ):
         app.include_router(module.routes.router)
     app.router.routes.append(Route("/mcp", mcp))
     for kind in (HTTPException, RequestValidationError):

@@ -129,7 +129,7 @@ class Guard:
             caller.require("read")
 
     def _max_size(self, path: str) -> int:
-        if re.fullmatch(r"/api/v1/leases/[^/]+/upload", path):
+        if re.fullmatch(r"/api/v1/(leases/[^/]+|vm)/upload", path):
             return self._hub.config.requests.max_upload
         if path in ("/api/v1/preflights", "/api/v1/preflights/plan"):
             return MAX_PREFLIGHT

@@ -32,7 +32,7 @@ class OwnWorker:
             return
         self.close()
         self._started_at = time.monotonic()
-        options = Options(self._name, config.cpus, config.memory, None, config.open_tasks)
+        options = Options(self._name, config.cpus, config.memory, None, config.open_tasks, config.canary)
         told = [self._url, renew_own(self._hub.db, self._name), self._hub.home.folder, options]
         command = [sys.executable, "-P", "-m", "keyrun.worker.own"]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)

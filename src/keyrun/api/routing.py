@@ -133,26 +133,28 @@ class Routes:
     def __call__(
         self,
         route: str,
-        right: Right | None,
+        right: Right | tuple[Right, ...] | None,
         *,
         is_public: bool = False,
         takes: str | None = None,
         gives: str | None = None,
         status: int = 200,
     ) -> Callable[[F], F]:
-        """With no right, any token but a health key will do. A public route checks for itself who is calling.
+        """With no right, any token but a health key will do. Of several rights, one is enough.
 
+        A public route checks for itself who is calling.
         `takes` and `gives` are the media types of bodies that the function reads or makes itself."""
         method, path = route.split()
+        either = right if isinstance(right, tuple) else (right,) if right else ()
 
         async def require(caller: TheCaller) -> None:
-            if right:
-                caller.require(right)
+            if either and not any(map(caller.may, either)):
+                caller.require(either[0])
 
         def add(function: F) -> F:
             returned = get_type_hints(function)["return"]
             success = {"model": shape(returned)} if fields_of(returned) else {"content": {gives: {}}} if gives else {}
-            roles = [role for role, rights in RIGHTS.items() if (right in rights if right else role != "health")]
+            roles = [role for role, rights in RIGHTS.items() if (rights & set(either) if either else role != "health")]
             extra: dict[str, Any] = {} if is_public else {"x-roles": roles}
             if takes:
                 extra["requestBody"] = {"content": {takes: {}}}

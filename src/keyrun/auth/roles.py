@@ -8,7 +8,7 @@ Role = Literal["viewer", "member", "admin", "owner", "agent", "worker", "monitor
 PersonRole = Literal["viewer", "member", "admin", "owner"]
 PERSON_ROLES: tuple[PersonRole, ...] = ("viewer", "member", "admin", "owner")
 WorkerTier = Literal["untrusted", "shared", "protected", "mixed"]
-"""Only the server's own worker is mixed: it runs both shared and protected work."""
+"""Only the server's own worker is mixed: it runs shared and protected work, and forks' in microVMs."""
 Right = Literal["read", "run", "administer", "own", "work", "monitor", "report"]
 
 RIGHTS: dict[Role, frozenset[Right]] = {

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keyrun.auth.roles import Caller
-from keyrun.ci import holdings, jobs, leases
+from keyrun.ci import holdings, jobs, leases, vm_images
 from keyrun.ci.cancellation import keep_log_of_stopped
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, LEASES, REPOS, WORKERS, Job, Lease, Outcome
@@ -38,7 +38,7 @@ def accept(hub: Hub, caller: Caller, lease_id: str, execution: Execution, second
         if execution.verdict in ("machine", "canceled"):
             is_canceled = execution.verdict == "canceled" and not jobs.is_wanted(hub, job.id)
             leases.end(hub, lease, "canceled" if is_canceled else "failed", seconds if is_canceled else 0)
-            if leases.try_again(hub, lease, job):
+            if not execution.has_lost_its_guest and leases.try_again(hub, lease, job):
                 return
             if is_canceled:
                 _record(hub, session, lease, execution, reusable=False)
@@ -48,6 +48,8 @@ def accept(hub: Hub, caller: Caller, lease_id: str, execution: Execution, second
                 return
         else:
             leases.end(hub, lease, "finished", seconds)
+            if execution.vm_image:
+                vm_images.count_task(hub, execution.vm_image)
         is_repeat = job.spec.purpose == "repeat"
         if not is_repeat or says_something(work, execution):
             add_to_history(session, job.task, execution, is_comparable=not job.is_open)
@@ -100,6 +102,12 @@ def _check(hub: Hub, lease: Lease, job: Job, manifest: Manifest, execution: Exec
         has_passed or execution.verdict == "canceled"
     ):
         raise _refused("its verdict is not one that an execution has")
+    if lease.isolation == "microvm" and execution.isolation != "microvm":
+        raise _refused("the task had to run in a microVM")
+    if (execution.vm_image or (has_passed and execution.isolation == "microvm")) and not vm_images.IMAGES.find(
+        hub.db, execution.vm_image or ""
+    ):
+        raise _refused("its microVM's image is not one of this server's")
     _check_sent(hub, job, {*execution.blobs, *execution.trees})
     worker = WORKERS.get(hub.db, lease.worker)
     try:

@@ -14,6 +14,7 @@ from keyrun.ci import holdings, jobs
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import JOBS, WANTS, Change, Job, Outcome, RunRow, Want, WantPurpose, new_id
 from keyrun.execute.executor import Work
+from keyrun.execute.sandboxes import NO_HOST_IN_VM
 from keyrun.execute.search import Search
 from keyrun.local.backlog import Ended, ranking
 from keyrun.local.forgotten import MAX_TASKS
@@ -78,6 +79,7 @@ class Orders:
             new_id("j"), *self.change.origin, key, task, self.change.id, False, recipe.level == "open",
             work.environment.platform, self.host() if work.environment.root.kind == "host" and work.tree else None,
             *_size(recipe), spec, 2 * (recipe.retries + 1) * recipe.timeout_ms / 1000 + _SETTING_UP_S, time.time(),
+            kvm=recipe.kvm, gpu=manifest.environment.gpu, lists_hosts=bool(recipe.hosts),
         )  # fmt: skip
         want = Want(self.run.id, task, key, purpose, job.id, (), 0, self.estimate(task, recipe))
         return jobs.Order(job, text.decode(), want)
@@ -193,6 +195,8 @@ class ServedBacklog:
         ended = "SELECT 1 FROM run_tasks WHERE run = ? AND task = ? AND key != ?"
         if task.recipe.level == "open" and self._orders.hub.db.value(ended, self._orders.run.number, task.name, key):
             return untested(task, key, reasons, "machine", f"what it ran on has been withdrawn; {NOT_UNASKED}")
+        if task.needs.host_paths is not None and change.tier in self._orders.hub.config.vm.required:
+            return untested(task, key, reasons, "machine", f"{NO_HOST_IN_VM}; the {change.tier} tier requires one")
         if never_fits(_size(task.recipe), limits):
             why = f"it is larger than the cap of the {self._orders.run.lane} lane, which is {limits.cap} vCPUs"
             return untested(task, key, reasons, "machine", why)

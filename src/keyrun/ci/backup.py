@@ -33,6 +33,7 @@ TABLES = (
     *("graphs", "sign_ins", "actions_sources", "actions_pages", "actions_runs", "actions_jobs", "actions_settings"),
     *("machine_heartbeats", "machine_reports"),
     *("placements", "cache_writers", "cache_reads", "cache_restores", "cache_counts", "cache_purged"),
+    "vm_images",
 )
 """All but what lasts only as long as a process, and the cache's entries, which builds make again."""
 

@@ -10,7 +10,7 @@ from keyrun.admission.choice import Request, choose
 from keyrun.admission.lanes import Lane
 from keyrun.admission.prices import Size, billed_vcpus
 from keyrun.auth.roles import Caller
-from keyrun.ci import jobs
+from keyrun.ci import jobs, matching
 from keyrun.ci.holds import refresh_holds
 from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import open_ledger, post
@@ -58,9 +58,10 @@ def claim(hub: Hub, caller: Caller, worker_id: str, instance: str) -> Claimed:
         if choice is None:
             return Claimed(None)
         (job_id, run, task), lane, size, accounts, estimate, _ = choice.request
+        job = JOBS.get(db, job_id)
         lease = Lease(
             new_id("l"), job_id, worker.id, run, task, lane, accounts, size, billed_vcpus(size), estimate, now,
-            now + hub.config.lease,
+            now + hub.config.lease, isolation=matching.isolation_of(worker, job, hub.config),
         )  # fmt: skip
         LEASES.insert(db, lease)
         JOBS.update(db, job_id, state="leased")
@@ -70,28 +71,27 @@ def claim(hub: Hub, caller: Caller, worker_id: str, instance: str) -> Claimed:
         for waiting in jobs.wanting(hub, job_id):
             if waiting.status != "RUNNING":
                 refresh_holds(hub, waiting.id)
-        job, manifest = JOBS.get(db, job_id), db.value("SELECT manifest FROM job_manifests WHERE job = ?", job_id)
-    return Claimed(Assignment(lease.id, task, job.origin, size, manifest, job.spec))
+        manifest = db.value("SELECT manifest FROM job_manifests WHERE job = ?", job_id)
+    return Claimed(Assignment(lease.id, task, job.origin, size, manifest, job.spec, lease.isolation))
 
 
 def _suited(hub: Hub, worker: Worker, now: float) -> tuple[str, list[Any]]:
     """A condition for the jobs `j` that this worker could take now, and its values."""
-    tiers, scope = list(worker.keys), worker.repositories
     fits, values = "j.cpus <= ? AND j.memory <= ?", list[Any](worker.size[:2])
     others = WORKERS.select(hub.db, "is_revoked = 0 AND id != ? AND seen_at > ?", worker.id, now - _KNOWN_S)
     if worker.tier == "mixed":
         # As on a laptop, a task that is larger than any machine runs alone.
         large = JOBS.select(hub.db, f"state = 'queued' AND (cpus > ? OR memory > ?) LIMIT {_FEW}", *values)
-        unmatched = [job.id for job in large if not any(other.could_take(job) for other in others)]
+        unmatched = [
+            job.id for job in large if not any(matching.could_take(other, job, hub.config) for other in others)
+        ]
         fits, values = f"({fits} OR j.id IN ({marks(unmatched)}))", values + unmatched
     peers = (o for o in others if o.platform == worker.platform and o.keys.keys() & worker.keys.keys())
     has_peer = any(peer.instance and peer.seen_at > now - hub.config.lease for peer in peers)
-    condition = f"""j.state = 'queued' AND {fits} AND j.gpus <= ? AND j.platform = ? AND j.tier IN ({marks(tiers)})
-                    AND (j.host IS NULL OR j.host = ?) AND j.is_open <= ?
-                    AND (j.failed_on IS NULL OR j.failed_on != ? OR j.failed_at < ?)
-                    {"" if scope is None else f"AND j.repository IN ({marks(scope)})"}"""
-    values += [worker.gpus, worker.platform, *tiers, worker.host, worker.runs_open, worker.id]
-    return condition, [*values, now - (_AVOIDED_S if has_peer else _PAUSE_S), *(scope or ())]
+    matches, its_values = matching.condition(worker, hub.config)
+    condition = f"""j.state = 'queued' AND {fits} AND {matches}
+                    AND (j.failed_on IS NULL OR j.failed_on != ? OR j.failed_at < ?)"""
+    return condition, [*values, *its_values, worker.id, now - (_AVOIDED_S if has_peer else _PAUSE_S)]
 
 
 def _candidates(hub: Hub, worker: Worker, now: float) -> list[Any]:

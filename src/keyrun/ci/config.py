@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import limits
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -57,6 +57,8 @@ class OwnWorker(_Section):
     cpus: int | None = Field(default=None, ge=1, le=4096)
     memory: Bytes | None = None
     open_tasks: bool = True
+    forks: bool = True
+    canary: bool = False
     drain: Seconds = 30
 
 
@@ -110,6 +112,13 @@ class Cache(CacheQuota):
         return Quotas(default, {name: each.over(default) for name, each in self.repos.items()}, self.downloads)
 
 
+class Vm(_Section):
+    required: list[Literal["untrusted", "shared", "protected"]] = ["untrusted"]
+    keys: list[Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]] = []
+    promote_after: int = Field(default=20, ge=0)
+    roll_back_after: int = Field(default=3, ge=1)
+
+
 class Config(_Section):
     listen: str = "127.0.0.1:8470"
     public_url: Url | None = None
@@ -130,6 +139,7 @@ class Config(_Section):
     keep: Keep = Keep()
     requests: Requests = Requests()
     cache: Cache = Cache()
+    vm: Vm = Vm()
     sign_in: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")], Provider] = {}
 
     @property

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from keyrun.cache.server import upkeep
+from keyrun.ci import vm_images
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import IS_UNFINISHED, JOBS, REPOS
@@ -83,7 +84,7 @@ def _needed(hub: Hub, outputs_since: float, logs_since: float) -> set[str | None
     query = f"""SELECT pack FROM changes
                 WHERE created_at > ? OR {live} OR id IN (SELECT change FROM jobs WHERE state != 'done')"""
     large_files = db.column("SELECT digest FROM blobs WHERE scope = 'lfs' AND used_at > ?", outputs_since)
-    return needed.union(db.column(query, outputs_since), large_files)
+    return needed.union(db.column(query, outputs_since), large_files, vm_images.blobs_in_use(hub))
 
 
 def _sweep(hub: Hub, needed: set[str | None], unused_since: float) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keyrun.ci.hub import Hub
+from keyrun.ci.matching import could_take
 from keyrun.ci.rows import IS_UNFINISHED, JOBS, RUNS, WANTS, WORKERS, Job, Outcome, RunRow, Want, Worker
 from keyrun.ci.wakes import Kind
 from keyrun.db.protocol import batches, marks
@@ -26,7 +27,7 @@ def place(hub: Hub, reader: Origin, orders: Sequence[Order]) -> None:
     for keys in batches({order.job.key for order in orders if order.job.is_joinable}):
         condition = f"key IN ({marks(keys)}) AND state != 'done' AND is_joinable = 1 AND {readable}"
         for job in JOBS.select(hub.db, f"{condition} ORDER BY state DESC, tier DESC", *keys, *values):
-            takers = (w for w in workers if w.could_take(job, at_any_size=w.tier == "mixed"))
+            takers = (w for w in workers if could_take(w, job, hub.config, at_any_size=w.tier == "mixed"))
             if job.tier == reader.tier or job.state == "leased" or any(takers):
                 under_way[job.key] = job.id
     new, wants = [], []

@@ -115,7 +115,7 @@ def sandbox(hub: Hub, caller: Caller, which: Which, name: str) -> tuple[Sandboxe
         caller.require("administer", "enter a sandbox that may hold a secret")
     text = hub.blobs.read(execution.key)
     supplies = Supplies(hub, job._replace(change=run.change), Manifest.decode(text))
-    return Sandboxed(run.id, name, text.decode(), job.spec), supplies
+    return Sandboxed(run.id, name, text.decode(), job.spec, execution.isolation), supplies
 
 
 def plan_of(hub: Hub, change: Change, targets: Sequence[str]) -> Plan:

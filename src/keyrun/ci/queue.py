@@ -11,14 +11,15 @@ from keyrun.ci import jobs
 from keyrun.ci.holds import budget_named
 from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import open_ledger
+from keyrun.ci.matching import could_take, needs_of
 from keyrun.ci.repositories import visible
 from keyrun.ci.rows import CHANGES, IS_UNFINISHED, JOBS, LEASES, RUNS, WANTS, Job, Lease, RunRow, Want, Worker
 from keyrun.ci.values import LaneQueue, Queue, WaitingTask
+from keyrun.ci.vm_images import IMAGES
 from keyrun.ci.workers import fleet
 from keyrun.db.protocol import marks
 from keyrun.local.history import timestamp
 from keyrun.model.results import ActiveTask, Status
-from keyrun.model.units import format_size
 
 _LISTED = 100
 """For each lane."""
@@ -86,10 +87,12 @@ class _Moment:
         cap = self._limits[run.lane].cap
         if cap == 0:
             return f"the {run.lane} lane, which is paused"
-        takers = [worker for worker in self._workers if worker.could_take(job, at_any_size=worker.tier == "mixed")]
+        config = self._hub.config
+        takers = [w for w in self._workers if could_take(w, job, config, at_any_size=w.tier == "mixed")]
         if not takers:
-            needs = [job.platform, f"{job.cpus} cpus", format_size(job.memory), *[f"{job.gpus} gpus"] * bool(job.gpus)]
-            needs += ["open tasks"] * job.is_open + [f"the host {job.host}"] * bool(job.host)
+            needs = needs_of(job, config)
+            if "microVMs" in needs and not IMAGES.first(self._hub.db, "platform = ?", job.platform):
+                return f"a microVM image for {job.platform}; an admin may `keyrun vm build` and `keyrun vm push` one"
             return f"a worker of the {job.tier} tier with {', '.join(needs)}; none is online"
         if short := self._ledger.shortfall(run.accounts, want.estimate):
             return f"{budget_named(short)}, which has too little left for it"

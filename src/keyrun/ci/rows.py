@@ -14,9 +14,9 @@ from keyrun.auth.roles import WorkerTier
 from keyrun.ci.values import Hold, Policy, RunError, SourceKind
 from keyrun.db.table import Table
 from keyrun.model.ids import Digest, GitId, Key
-from keyrun.model.results import Reason, Status
+from keyrun.model.results import Isolation, Reason, Status
 from keyrun.model.trust import Origin, Tier
-from keyrun.remote.messages import Spec
+from keyrun.remote.messages import Spec, VmState
 from keyrun.store.history import RunRecord
 
 IS_UNFINISHED = "status IN ('QUEUED', 'RUNNING', 'HELD')"
@@ -188,6 +188,10 @@ class Job(NamedTuple):
     failed_at: float | None = None
     execution: str | None = None
     outcome: Outcome | None = None
+    kvm: bool = False
+    gpu: str = ""
+    """The model and driver in its key."""
+    lists_hosts: bool = False
 
     @property
     def origin(self) -> Origin:
@@ -229,6 +233,7 @@ class Lease(NamedTuple):
     ending: Literal["finished", "failed", "lost", "canceled"] | None = None
     vcpu_seconds: int = 0
     cost: int = 0
+    isolation: Isolation = "namespaces"
 
 
 class Worker(NamedTuple):
@@ -249,16 +254,16 @@ class Worker(NamedTuple):
     repositories: list[str] | None
     """Its token's."""
     is_revoked: bool = False
+    isolation: Isolation = "namespaces"
+    """Of tasks for which nothing requires more."""
+    gpu: str = ""
+    passes_gpus: bool = False
+    is_canary: bool = False
+    vm: VmState | None = None
 
     @property
     def size(self) -> Size:
         return Size(self.cpus, self.memory, self.gpus)
-
-    def could_take(self, job: Job, *, at_any_size: bool = False) -> bool:
-        """ci/claims.py says the same in SQL."""
-        is_allowed = job.tier in self.keys and (self.repositories is None or job.repository in self.repositories)
-        is_suited = job.platform == self.platform and job.host in (None, self.host) and job.is_open <= self.runs_open
-        return is_allowed and is_suited and job.gpus <= self.gpus and (at_any_size or job.size.fits_in(self.size))
 
 
 REPOS = Table("repositories", Repo, "name")

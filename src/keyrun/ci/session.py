@@ -1,6 +1,7 @@
 """The engine's session on a server: a mirror in place of a checkout, and workers in place of this machine."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from keyrun.ci.backlog import Orders, ServedBacklog, ServedTrials
 from keyrun.ci.hub import Hub
 from keyrun.ci.large_files import large_file
 from keyrun.ci.mirror import Mirror
-from keyrun.ci.rows import REPOS, RUNS, Change, Repo, RunRow
+from keyrun.ci.rows import REPOS, RUNS, WORKERS, Change, Repo, RunRow
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
 from keyrun.local.backlog import Backlog
@@ -17,6 +18,7 @@ from keyrun.local.lookup import Lookup
 from keyrun.local.project import Project
 from keyrun.local.session import Session
 from keyrun.local.trials import Trials
+from keyrun.model.environment import ANY_GPU
 from keyrun.model.errors import DefinitionError
 from keyrun.model.files import is_within
 from keyrun.model.ids import Digest
@@ -27,6 +29,8 @@ from keyrun.source.files import SourceFiles
 from keyrun.store.store import Store
 from keyrun.toolchains import host
 from keyrun.toolchains.resolve import Resolver
+
+_LATELY_S = 24 * 3600
 
 
 class Notes(Observer):
@@ -73,6 +77,16 @@ class ServedSession(Session):
     def resolver(self) -> Resolver:
         return Resolver(self.store.results, self.solve, self._host_fingerprint)
 
+    def gpu_kind(self, platform: str) -> str:
+        """Of this tier's workers, the first by name. It holds for the whole run."""
+        if (name := f"gpu({platform})") not in self._host_tools:
+            query = "platform = ? AND gpus > 0 AND gpu != '' AND is_revoked = 0 AND seen_at > ?"
+            seen = WORKERS.select(self._hub.db, query, platform, time.time() - _LATELY_S)
+            able = [worker for worker in seen if self._change.tier in worker.keys]
+            online = [worker for worker in able if worker.seen_at > time.time() - self._hub.config.lease]
+            self._keep_host_tools({name: Digest(min((worker.gpu for worker in online or able), default=ANY_GPU))})
+        return self._host_tools[name]
+
     def open_backlog(
         self, project: Project, tasks: Mapping[str, Task], lookup: Lookup, observer: Observer, jobs: int | None
     ) -> Backlog:
@@ -88,10 +102,13 @@ class ServedSession(Session):
                 hint = "Ask its operator to add the folder to `host_paths` in keyrun.toml."
                 raise DefinitionError("bad_value", f"this server does not let host() mount {path}", hint)
         if (name := f"host({':'.join(paths)})") not in self._host_tools:
-            self._host_tools = {"": Digest(os.uname().nodename), **self._host_tools, name: host.fingerprint(paths)}
-            if self._run:
-                RUNS.update(self._hub.db, self._run.id, host_tools=self._host_tools)
+            self._keep_host_tools({"": Digest(os.uname().nodename), name: host.fingerprint(paths)})
         return self._host_tools[name]
+
+    def _keep_host_tools(self, found: dict[str, Digest]) -> None:
+        self._host_tools = found | self._host_tools
+        if self._run:
+            RUNS.update(self._hub.db, self._run.id, host_tools=self._host_tools)
 
 
 def history_name(origin: Origin) -> str:

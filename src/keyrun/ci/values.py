@@ -9,10 +9,12 @@ from keyrun.auth.roles import PersonRole, Role, WorkerTier
 from keyrun.local.failures import Failures
 from keyrun.local.history import RunSummary
 from keyrun.model.ids import Digest, GitId
-from keyrun.model.results import ActiveTask, Status, TaskRun
+from keyrun.model.results import ActiveTask, Isolation, Status, TaskRun
 from keyrun.model.trust import Tier
+from keyrun.remote.messages import VmState
 
 SourceKind = Literal["git", "github", "gitea", "forgejo"]
+ImageState = Literal["canary", "current", "previous", "retired", "rolled_back"]
 WorkerState = Literal["online", "draining", "offline", "revoked"]
 
 
@@ -247,6 +249,29 @@ class WorkerInfo(NamedTuple):
     state: WorkerState
     running: int
     seen_at: str
+    isolation: Isolation = "namespaces"
+    gpu: str | None = None
+    is_canary: bool = False
+    vm: VmState | None = None
+
+
+class ServerImage(NamedTuple):
+    image: str
+    platform: str
+    kernel: str
+    state: ImageState
+    why: str
+    changed_at: str
+    tasks: int
+    failures: int
+    workers: list[str]
+
+
+@dataclass(frozen=True)
+class ServerImages:
+    images: list[ServerImage]
+    required: list[Tier]
+    """The tiers whose tasks run only in microVMs."""
 
 
 class LaneUse(NamedTuple):

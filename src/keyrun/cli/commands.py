@@ -1,10 +1,11 @@
 """The commands. Each imports its operation when it is called, so that none pays for the others."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, get_args
 
 import click
 
@@ -12,8 +13,8 @@ from keyrun.cli import text
 from keyrun.cli.output import show, writing_to
 from keyrun.cli.place import Place, ask, connected, place_options
 from keyrun.cli.progress import progress_for
-from keyrun.model.environment import CONDA_SUBDIRS
-from keyrun.model.results import RUN_STATUSES, Status
+from keyrun.model.environment import CONDA_SUBDIRS, GPU_KIND
+from keyrun.model.results import RUN_STATUSES, Isolation, Status
 
 if TYPE_CHECKING:
     from keyrun.local.session import Session
@@ -28,6 +29,11 @@ base_option = click.option("--base", metavar="REV", help="Compare with the merge
 jobs_option = click.option(
     "-j", "--jobs", type=click.IntRange(1, 4096), metavar="N", help="How many cpus tasks may take together."
 )
+isolation_option = click.option(
+    "--isolation", type=click.Choice(get_args(Isolation), case_sensitive=False), expose_value=False,
+    callback=lambda _, __, chosen: chosen and os.environ.update(KEYRUN_ISOLATION=chosen),
+    help="What tasks run in on this machine. Also KEYRUN_ISOLATION.",
+)  # fmt: skip
 targets_argument = click.argument("targets", nargs=-1, metavar="[TARGET]...")
 
 
@@ -66,6 +72,7 @@ def keyrun(context: click.Context, folder: str) -> None:
 @click.option("--fail-fast", is_flag=True, help="Stop everything at the first failure.")
 @click.option("--rerun", is_flag=True, help="Ignore stored results for the targets.")
 @click.option("--no-diagnose", is_flag=True, help="Do not run a failed task at the base, or with more inputs.")
+@isolation_option
 @place_options
 @json_option
 def run(
@@ -215,6 +222,7 @@ def outputs(task: str, to: str, run_id: str | None, place: Place, as_json: bool)
 @keyrun.command()
 @click.argument("task")
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
+@isolation_option
 @run_option
 @place_options
 @json_option
@@ -319,17 +327,18 @@ def replay(commits: int, rev: str | None, current_definitions: bool, as_json: bo
 @click.option("--update", is_flag=True, help="Move every pin to the newest version that matches.")
 @click.option("--timings", is_flag=True, help="Pin the latest timings of tasks with shards, and move no other pin.")
 @click.option("--platform", type=click.Choice(list(CONDA_SUBDIRS)), help="The platform of tasks that name none.")
+@click.option("--gpu", metavar="'MODEL, DRIVER'", help="The GPU of tasks that have gpus. Default: this machine's.")
 @json_option
-def lock(update: bool, timings: bool, platform: str | None, as_json: bool) -> None:
-    """Pin the root, toolchains, rule libraries, platform and shards' timings in .keyrun/lock.
+def lock(update: bool, timings: bool, platform: str | None, gpu: str | None, as_json: bool) -> None:
+    """Pin the root, toolchains, rule libraries, platform, GPU and shards' timings in .keyrun/lock.
 
     Commit that file, and keys are the same on every machine. Existing pins are kept.
     """
     from keyrun.local.lock import write_lock
 
-    perform(
-        lambda session: write_lock(session, update=update, timings=timings, platform=platform), as_json, text.locked
-    )
+    if gpu is not None and not re.fullmatch(GPU_KIND, gpu := gpu.strip()):
+        raise click.UsageError("--gpu is a line of `nvidia-smi --query-gpu=name,driver_version --format=csv,noheader`.")
+    perform(lambda s: write_lock(s, update=update, timings=timings, platform=platform, gpu=gpu), as_json, text.locked)
 
 
 @keyrun.command()

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from keyrun.cli.commands import json_option, keyrun
+from keyrun.cli.commands import isolation_option, json_option, keyrun
 from keyrun.cli.output import show
 from keyrun.cli.place import ask, connect
 from keyrun.model.wording import counted
@@ -71,7 +71,11 @@ def invite(name: str, role: Any, config: str | None, as_json: bool) -> None:
 @click.option("--gpus", type=click.IntRange(0), metavar="N", help="Likewise.")
 @click.option("--open/--no-open", "runs_open", default=None,
               help="Whether to take open tasks, which get this host's network. Default: unless untrusted.")  # fmt: skip
-def worker(name: str | None, cpus: int | None, memory: str | None, gpus: int | None, runs_open: bool | None) -> int:
+@click.option("--canary", is_flag=True, help="Be among the first to get each new microVM image.")
+@isolation_option
+def worker(
+    name: str | None, cpus: int | None, memory: str | None, gpus: int | None, runs_open: bool | None, canary: bool
+) -> int:
     """Execute tasks for KEYRUN_SERVER, in the tier of KEYRUN_TOKEN.
 
     SIGTERM lets the running tasks end. A second signal stops them, and they run again elsewhere.
@@ -81,7 +85,7 @@ def worker(name: str | None, cpus: int | None, memory: str | None, gpus: int | N
     from keyrun.store.settings import read_settings, size_setting
     from keyrun.worker.loop import Options, work
 
-    options = Options(name, cpus, size_setting("--memory", memory) if memory else None, gpus, runs_open)
+    options = Options(name, cpus, size_setting("--memory", memory) if memory else None, gpus, runs_open, canary)
     with connect() as client:
         return work(client, read_settings(), options)
 

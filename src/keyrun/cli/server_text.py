@@ -123,7 +123,14 @@ def fleet(value: values.Fleet) -> str:
     def size(w: values.WorkerInfo) -> str:
         return f"{counted(w.cpus, 'cpu')}, {format_size(w.memory)}" + f", {counted(w.gpus, 'gpu')}" * bool(w.gpus)
 
-    workers = table((w.id, w.name, w.tier, w.platform, size(w), w.state, f"{w.running} running") for w in value.workers)
+    def vm(w: values.WorkerInfo) -> str:
+        if not (w.vm and w.vm.image):
+            return ""
+        return f"microVM {w.vm.image[:12]}" + ", emulated" * (w.vm.accelerator == "tcg") + ", canary" * w.is_canary
+
+    rows = ((w.id, w.name, w.tier, w.platform, size(w), w.state, f"{w.running} running", vm(w)) for w in value.workers)
+    problems = (f"{w.name}: {w.vm.problem}" for w in value.workers if w.vm and w.vm.problem and w.state == "online")
+    workers = [*table(rows), *problems]
     lanes = [(lane.lane, *("-" if n is None else str(n) for n in lane[1:])) for lane in value.lanes]
     return "\n".join(
         [*(workers or ["No workers."]), "", *table([("lane", "floor", "cap", "in use", "waiting"), *lanes])]

@@ -79,6 +79,9 @@ def explanation(value: Explanation) -> str:
         spent = f"{format_duration(execution.duration_s)}, {format_duration(execution.cpu_s)} of processor time"
         peak = f", {format_size(execution.peak_memory)} at most" if execution.peak_memory else ""
         rows.append(("executed", f"{execution.started_at}, for {spent}{peak}"))
+        rows += labelled(
+            "isolation", [execution.isolation + f", image {(execution.vm_image or '')[:12]}" * bool(execution.vm_image)]
+        )
         rows += labelled("limits", [f"{name} by {means}" for name, means in execution.limits_enforced.items()])
         fetches = sorted(execution.fetches or (), key=lambda fetch: (not fetch["error"], fetch["pinned"]))
         rows += labelled("fetched", map(_fetch, fetches))
@@ -128,6 +131,7 @@ def locked(value: Locked) -> str:
     ]
     rows += [("pinned" if p.changed else "kept", p.git, p.rev, p.commit[:12]) for p in value.libraries]
     rows += [("pinned" if p.changed else "kept", p.task, "timings", took(p.seconds)) for p in value.timings]
+    rows += [("pinned", "GPU", value.gpu, "")] if value.gpu else []
     return "\n".join(
         [*table(rows), f"Wrote {value.path}. Commit it." if value.changed else f"{value.path} is up to date."]
     )

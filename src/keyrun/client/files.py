@@ -35,7 +35,7 @@ def repro(
     found = revive(Sandboxed, client.get("/sandbox", task=task, **which))
     with closing(Inputs(session.store, found.spec.id_length)) as inputs:
         work = inputs.fetch(Shelf(client, "/sandbox", {"run": found.run, "task": task}), found.manifest, found.spec)
-        return enter(session, inputs.sources, task, work, command, stdout)
+        return enter(session, inputs.sources, task, work, found.isolation, command, stdout)
 
 
 def verify_provenance(

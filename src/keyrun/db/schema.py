@@ -234,6 +234,10 @@ MIGRATIONS = (
     CREATE INDEX machine_reports_by_key ON machine_reports (token, ended_at);
     CREATE INDEX machine_reports_with_kills ON machine_reports (source, run) WHERE oom_kills > 0
     """,
+    """
+    ALTER TABLE executions ADD COLUMN isolation TEXT NOT NULL DEFAULT 'namespaces';
+    ALTER TABLE executions ADD COLUMN vm_image TEXT
+    """,
 )
 
 FORMAT_VERSION = len(MIGRATIONS)

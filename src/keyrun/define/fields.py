@@ -28,7 +28,7 @@ _WEEK_MS = 7 * 24 * 3600 * 1000
 TASK_FIELDS = (
     *("name", "run", "inputs", "outputs", "deps", "workdir", "env", "toolchains", "root", "services", "git", "level"),
     *("kind", "reports", "retries", "timeout", "cpus", "memory", "platform", "hosts", "caches", "emits", "after"),
-    *("shared", "machine_exit_codes", "gpus", "secrets", "shards", "sharded_run"),
+    *("shared", "machine_exit_codes", "gpus", "secrets", "shards", "sharded_run", "kvm"),
 )
 """In the order of prelude.star."""
 
@@ -36,7 +36,7 @@ TASK_FIELDS = (
 def task(at: Location, fields: Mapping[str, Any]) -> Task:
     name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, *rest = fields.values()
     kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes, *rest = rest
-    gpus, secrets, _, _ = rest
+    gpus, secrets, _, _, kvm = rest
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -56,8 +56,11 @@ def task(at: Location, fields: Mapping[str, Any]) -> Task:
         machine_exit_codes=tuple(sorted({values.within("machine_exit_codes", code, 1, 255) for code in exit_codes})),
         gpus=values.within("gpus", gpus, 0, 64),
         secrets=_secrets(secrets, level, env),
+        kvm=kvm,
     )
     _check_command_size(recipe)
+    if kvm and any("host" in item for item in toolchains):
+        raise Invalid("a task with kvm = True runs in a VM, which cannot have host()", "Use toolchain() or oci_root().")
     return Task(
         values.name(name),
         cast(Kind, values.one_of("kind", kind, _KINDS)),

@@ -40,11 +40,12 @@ def task(
         gpus: int = 0,
         secrets: list[str] = [],
         shards: None | int | str = None,
-        sharded_run: None | bool | str | list[str] = None) -> Task:
+        sharded_run: None | bool | str | list[str] = None,
+        kvm: bool = False) -> Task:
     return Task(name = _task(call_stack(), [
         name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, kind,
         reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, shared, machine_exit_codes,
-        gpus, secrets, shards, sharded_run,
+        gpus, secrets, shards, sharded_run, kvm,
     ]))
 
 def override(

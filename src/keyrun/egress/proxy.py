@@ -48,10 +48,10 @@ class Link:
 class Proxy:
     """Safe to share between threads."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, has_logins: bool = True) -> None:
         self._store = store
         self._authority = Authority()
-        self._upstream = Upstream(store.scratch, store.settings.output_size)
+        self._upstream = Upstream(store.scratch, store.settings.output_size, has_logins=has_logins)
         self._downloads = Downloads(store)
         self._verifier = Verifier(self._downloads)
         self._defaults: Once[Defaults] = Once(keep=True)

@@ -53,7 +53,8 @@ class Server:
     def _attend(self, client: socket.socket) -> None:
         try:
             with client, suppress(OSError, h11.ProtocolError):
-                client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if client.family != socket.AF_UNIX:  # which a microVM's are
+                    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if target := self._converse(client, None):
                     self.tunnel(client, target)
         finally:

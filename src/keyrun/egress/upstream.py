@@ -49,7 +49,8 @@ class Page(NamedTuple):
 class Upstream:
     """Safe to share between threads."""
 
-    def __init__(self, scratch: str, max_size: int) -> None:
+    def __init__(self, scratch: str, max_size: int, *, has_logins: bool = True) -> None:
+        self._has_logins = has_logins
         self._scratch = scratch
         self._max_size = max_size
         self._closed = threading.Event()
@@ -117,7 +118,7 @@ class Upstream:
         self, url: str, authorize: Authorize, headers: Mapping[str, str], may_visit: Callable[[str], bool] | None
     ) -> Response:
         for _ in range(_MAX_REDIRECTS):
-            origin, authorization = origin_of(url), authorize(url)
+            origin, authorization = origin_of(url), authorize(url) if self._has_logins else None
             response = self.send("GET", url, {**headers, **({"authorization": authorization} if authorization else {})})
             if response.status == 200:
                 return response

@@ -20,7 +20,7 @@ from keyrun.model.task import Cache
 from keyrun.model.trust import LOCAL, Origin
 from keyrun.plan.manifest import Manifest
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.namespaces import make_owned
+from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.protocol import Mount, Sandbox
 from keyrun.store.caches import ENTRY_TIME, CacheCopy
 from keyrun.store.folders import settle, walk
@@ -50,11 +50,14 @@ class TaskCaches:
         origin: Origin = LOCAL,
         *,
         wanted: bool = True,
+        is_apart: bool = False,
     ) -> None:
+        """`is_apart` keeps what a stranger's code may have added from the tasks that run on the host's kernel."""
+        self._may_add = origin.tier in ("local", "protected") and not origin.scope
         self.mounts: list[Mount] = []
         self._used: dict[Cache, tuple[CacheCopy, str]] = {}
         owner = sandbox_owner()
-        sharers = [manifest.contract, owner, manifest.environment[:3], *filter(None, [origin.repository])]
+        sharers = [manifest.contract, owner, manifest.environment[:3], *filter(None, [origin.repository, is_apart])]
         tools = digest_of(canonical_json(sharers))[:32]
         for cache in manifest.recipe.caches if wanted else ():
             copy = CacheCopy(store, f"{cache}-{tools}", owner)
@@ -65,7 +68,7 @@ class TaskCaches:
                 copy.copy_to(own)
             if cache == "go-build":
                 _prime_go(own)
-            self.mounts.append(Mount(_place(cache), own, copy.folder if has_overlays else None))
+            self.mounts.append(Mount(_place(cache), own, copy.folder if has_overlays else None, is_kept=self._may_add))
             self._used[cache] = copy, own
 
     def env(self, declared: Mapping[str, str], parts: Sequence[Part]) -> dict[str, str]:
@@ -85,7 +88,7 @@ class TaskCaches:
 
     def keep_new_entries(self) -> None:
         """Called when the task's processes are gone. An entry that cannot be kept costs only time."""
-        for cache, (copy, own) in self._used.items():
+        for cache, (copy, own) in self._used.items() if self._may_add else ():
             # Go's outputs go first, since its actions name them.
             for entry in sorted(_written(own, _ENTRIES[cache]), key=lambda entry: entry.endswith("-a")):
                 with suppress(OSError):

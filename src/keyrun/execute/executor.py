@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,14 +14,14 @@ from keyrun.diagnose.undeclared import Trial
 from keyrun.execute import outputs
 from keyrun.execute.caches import TaskCaches
 from keyrun.execute.findings import findings_of, sources_of
-from keyrun.execute.host import open_host
 from keyrun.execute.log import Log
+from keyrun.execute.sandboxes import Sandboxes
 from keyrun.execute.services import with_services
 from keyrun.execute.terms import Terms
 from keyrun.execute.verdicts import FAILURE_KINDS, Attempt, compared, exit_failure, judge, with_fetches
 from keyrun.execute.workspace import CannotStart, WorkspaceBuilder
 from keyrun.model import contract
-from keyrun.model.environment import Environment
+from keyrun.model.environment import ANY_GPU, Environment
 from keyrun.model.errors import MachineError
 from keyrun.model.files import File
 from keyrun.model.ids import GitId, Key, canonical_json
@@ -30,7 +30,7 @@ from keyrun.model.results import Execution
 from keyrun.model.task import Kind
 from keyrun.plan.manifest import Manifest
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.protocol import Job, Outcome
+from keyrun.sandbox.protocol import GuestFailed, Job, Outcome, Sandbox, Wanted
 from keyrun.signing.statement import statement
 from keyrun.source.files import SourceFiles
 from keyrun.store.disk import disk_full
@@ -42,6 +42,7 @@ from keyrun.toolchains.install import Installed
 if TYPE_CHECKING:
     from keyrun.egress.proxy import Link
     from keyrun.execute.network import Network
+    from keyrun.sandbox.vm.pool import Pool
 
 _ON_THIS_MACHINE = Terms()
 
@@ -57,6 +58,7 @@ class Work:
 
 
 class _Prepared(NamedTuple):
+    sandbox: Sandbox
     job: Job
     caches: TaskCaches
     link: "Link | None"
@@ -66,15 +68,25 @@ class Executor:
     """`execute` may be called from several threads."""
 
     def __init__(
-        self, store: Store, sources: SourceFiles, new_objects: str, observer: Observer, cancel: threading.Event
+        self,
+        store: Store,
+        sources: SourceFiles,
+        new_objects: str,
+        observer: Observer,
+        cancel: threading.Event,
+        pool: "Callable[[], Pool] | None" = None,
+        *,
+        has_logins: bool = True,
     ) -> None:
         self._store = store
         self._sources = sources
         self._new_objects = new_objects
         self._cancel = cancel
+        self._has_logins = has_logins
         self._signer = local_signer(store, observer)
-        self._installer, self._sandbox = open_host(store, observer, cancel)
-        self._workspaces = WorkspaceBuilder(store.layers, self._sandbox, sandbox_owner())
+        self._sandboxes = Sandboxes(store, observer, cancel, pool)
+        self._installer = self._sandboxes.installer
+        self._workspaces = WorkspaceBuilder(store.layers, sandbox_owner())
         self._network: Network | None = None
         self._opening = threading.Lock()
 
@@ -82,7 +94,7 @@ class Executor:
         if self._network:
             self._network.close()
         self._workspaces.close()
-        self._sandbox.close()
+        self._sandboxes.close()
 
     def install(self, work: Work) -> None:
         """Ahead of `execute`, which does it too."""
@@ -91,6 +103,7 @@ class Executor:
     def execute(self, work: Work, terms: Terms = _ON_THIS_MACHINE) -> Execution:
         """Raises MachineError if the code could not be tested, and BadBlob if a dependency's outputs are gone."""
         blobs, recipe = self._store.blobs, work.manifest.recipe
+        terms = replace(terms, isolation=self._sandboxes.isolation_for(work.manifest, terms.isolation))
         installed = self._installer.install(work.environment)
         inputs = self._inputs(work)
         name = f"x-{os.urandom(8).hex()}"
@@ -99,12 +112,21 @@ class Executor:
             log.listener = terms.on_log
             attempts: list[Attempt] = []
             scanners: list[Scanner] = []
+            lost: GuestFailed | None = None
             while not attempts or (attempts[-1].may_retry and len(attempts) <= recipe.retries):
                 if attempts:
                     log.note(f"trying again ({len(attempts) + 1} of {recipe.retries + 1})")
                 scanners.append(Scanner(scanners[-1].last_line + 1 if scanners else 1, terms.on_failing_test))
                 log.follower = scanners[-1].feed
                 attempts.append(self._attempt(work, installed, inputs, log, terms))
+                if not lost and (lost := attempts[-1].lost_guest) and not (lost.has_started and recipe.level == "open"):
+                    # It takes that try's place, since a lost guest does not make the task flaky.
+                    log.note(f"{lost.message}; trying once more in another")
+                    scanners[-1] = Scanner(scanners[-1].last_line + 1, terms.on_failing_test)
+                    log.follower = scanners[-1].feed
+                    attempts[-1] = self._attempt(work, installed, inputs, log, terms, lost.image)
+                if (failure := attempts[-1].lost_guest) and not (failure.has_started or (lost and lost.has_started)):
+                    raise failure  # another machine may do better
                 if recipe.level == "reproducible" and attempts[-1].outputs:
                     attempts[-1] = self._rebuilt(work, installed, inputs, log, terms, attempts[-1])
                 if attempts[-1].message:
@@ -137,21 +159,25 @@ class Executor:
             outputs=last.outputs,
             reports=last.reports,
             findings=None if tries == [Findings(passed=True)] else blobs.put(encode(tries)),
+            isolation=terms.isolation or "namespaces",
+            vm_image=last.outcome.vm_image if last.outcome else last.lost_guest.image if last.lost_guest else None,
         )
         if account := last.account:
             listed = blobs.put(canonical_json([fetch._asdict() for fetch in account.fetches]))
             execution = execution._replace(fetches=listed)
             if last.verdict == "passed" and account.reuse_s is not None:
                 execution = execution._replace(expires_at=execution.started_at + account.reuse_s)
+        if last.verdict == "passed" and work.manifest.environment.gpu == ANY_GPU:
+            execution = execution._replace(expires_at=execution.started_at)
         claims = statement(execution, terms.origin, is_mixed_host=terms.is_mixed_host)
         return execution._replace(envelope=blobs.put((terms.signer or self._signer).sign(claims)))
 
-    def attach(self, work: Work, command: Sequence[str], extra_env: dict[str, str], stdout: int) -> int:
+    def attach(self, work: Work, command: Sequence[str], extra_env: dict[str, str], stdout: int, terms: Terms) -> int:
         """Runs another command in the task's sandbox. Nothing is stored."""
         installed = self._installer.install(work.environment)
         with ExitStack() as cleanup:
-            job = self._prepare(work, installed, self._inputs(work), command, extra_env, _ON_THIS_MACHINE, cleanup).job
-            return self._sandbox.attach(job, stdout)
+            prepared = self._prepare(work, installed, self._inputs(work), command, extra_env, terms, cleanup)
+            return prepared.sandbox.attach(prepared.job, stdout)
 
     def try_with(self, work: Work, added: Sequence[File], terms: Terms = _ON_THIS_MACHINE) -> Trial:
         """Runs the task with more inputs. Nothing is stored, and no cache is added to."""
@@ -160,10 +186,10 @@ class Executor:
         with closing(self._new_log()) as log, ExitStack() as cleanup:
             log.follower = scanner.feed
             try:
-                job = self._prepare(work, installed, inputs, recipe.command, {}, terms, cleanup, added).job
+                sandbox, job, _, _ = self._prepare(work, installed, inputs, recipe.command, {}, terms, cleanup, added)
             except CannotStart:
                 return Trial(Findings(passed=False), frozenset())
-            outcome = self._run(job, log, terms)
+            outcome = self._run(sandbox, job, log, terms)
             if failure := exit_failure(outcome, recipe, work.kind, work.environment):
                 log.note(failure[1])
             log.end()
@@ -185,10 +211,10 @@ class Executor:
             self._let_the_clock_move(time.time())
         return compared(self._store.blobs, first, self._attempt(work, installed, inputs, log, terms), work.kind)
 
-    def _run(self, job: Job, log: Log, terms: Terms) -> Outcome:
+    def _run(self, sandbox: Sandbox, job: Job, log: Log, terms: Terms) -> Outcome:
         terms.on_command(True)
         try:
-            return self._sandbox.run(job, log.write, terms.cancel or self._cancel)
+            return sandbox.run(job, log.write, terms.cancel or self._cancel)
         finally:
             terms.on_command(False)
             log.flush()
@@ -215,6 +241,8 @@ class Executor:
         added: Sequence[File] = (),
     ) -> _Prepared:
         blobs, recipe = self._store.blobs, work.manifest.recipe
+        isolation = self._sandboxes.isolation_for(work.manifest, terms.isolation)
+        sandbox, own = self._sandboxes.open(isolation), (inputs, self._sources.contents)
         deps = [(read_tree(blobs, tree), blobs.contents) for tree in work.manifest.deps]
         folder = f"{self._store.scratch}/task-{os.urandom(6).hex()}"
         argv = with_services(recipe.services, command)
@@ -224,48 +252,51 @@ class Executor:
             argv=argv,
             env=installed.env | contract.ENV | {"KEYRUN_CPUS": str(recipe.cpus)},
             workdir=recipe.workdir,
-            workspace=self._workspaces.build(folder, recipe, (inputs, self._sources.contents), deps, cleanup, added),
+            workspace=self._workspaces.build(sandbox, folder, recipe, own, deps, cleanup, added),
             root=installed.root,
             toolchain=installed.toolchain,
             host_mounts=installed.host_mounts,
             network=recipe.level == "open",
             timeout_s=recipe.timeout_ms / 1000,
             memory=recipe.memory,
+            cpus=recipe.cpus,
+            wanted=Wanted(recipe.reports, recipe.outputs, [f.path for f in added], self._store.settings.output_size),
+            kvm=recipe.kvm,
         )
         if recipe.gpus:
-            from keyrun.execute.gpus import take_gpus
-            from keyrun.sandbox.gpus import host_gpus
-
-            cancel = terms.cancel or self._cancel
-            job = replace(job, gpus=take_gpus(recipe.gpus, host_gpus(), self._store.settings.cache, cancel, cleanup))
-        parts, link = [*deps, (inputs, self._sources.contents)], None
+            job = self._sandboxes.with_gpus(job, work.manifest, isolation, terms.cancel or self._cancel, cleanup)
+        parts, link = [*deps, own], None
         if recipe.level == "declared":
-            job, link = self._open_network().connect(job, work.manifest, parts, cleanup)
+            job, link = self._open_network().connect(sandbox, job, work.manifest, parts, cleanup)
         wanted = work.uses_caches and recipe.level != "reproducible"
-        caches = TaskCaches(self._store, self._sandbox, work.manifest, folder, cleanup, terms.origin, wanted=wanted)
+        how = {"wanted": wanted, "is_apart": isolation == "microvm" and terms.origin.tier == "local"}
+        caches = TaskCaches(self._store, sandbox, work.manifest, folder, cleanup, terms.origin, **how)
         env = {**job.env, **extra_env, **dict(recipe.env)}
         env |= caches.env(dict(recipe.env), parts)
-        return _Prepared(
-            replace(job, env=env, secrets=terms.secrets, mounts=[*job.mounts, *caches.mounts]), caches, link
-        )
+        job = replace(job, env=env, secrets=terms.secrets, mounts=[*job.mounts, *caches.mounts])
+        return _Prepared(sandbox, job, caches, link)
 
     def _open_network(self) -> "Network":
         with self._opening:
             if self._network is None:
                 from keyrun.execute.network import Network
 
-                self._network = Network(self._store, self._sandbox, self._cancel)
+                self._network = Network(self._store, self._cancel, has_logins=self._has_logins)
             return self._network
 
-    def _attempt(self, work: Work, installed: Installed, inputs: list[File], log: Log, terms: Terms) -> Attempt:
+    def _attempt(
+        self, work: Work, installed: Installed, inputs: list[File], log: Log, terms: Terms, suspect: str | None = None
+    ) -> Attempt:
         with ExitStack() as cleanup:
             try:
-                job, caches, link = self._prepare(
+                sandbox, job, caches, link = self._prepare(
                     work, installed, inputs, work.manifest.recipe.command, {}, terms, cleanup
                 )
+                outcome = self._run(sandbox, replace(job, suspect_image=suspect), log, terms)
             except CannotStart as error:
                 return Attempt("code", FAILURE_KINDS[work.kind], str(error))
-            outcome = self._run(job, log, terms)
+            except GuestFailed as lost:
+                return Attempt("machine", "MACHINE", lost.message, lost_guest=lost)
             if outcome.ending == "canceled":
                 return Attempt("canceled", None, "canceled", outcome)
             if outcome.ending == "disk_full":
@@ -276,7 +307,7 @@ class Executor:
                 message = "its root or toolchain was changed or deleted while it ran"
                 raise MachineError("toolchain_changed", message, "Run it again.")
             # What compiled is sound even if a test then failed, and the next try should not compile it again.
-            if outcome.ending == "exited" and terms.origin.tier in ("local", "protected") and not terms.origin.scope:
+            if outcome.ending == "exited":
                 caches.keep_new_entries()
             attempt = judge(self._store, job.workspace.files, work.manifest.recipe, work.kind, outcome, failure)
             if link:

@@ -2,13 +2,32 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
+from keyrun.model.environment import ANY_GPU
 from keyrun.model.errors import Canceled, MachineError
+from keyrun.sandbox.gpus import host_gpus
 from keyrun.store.locks import FileLock
 
 _POLL_S = 0.1
+
+
+def gpus_here(passed_through: str | None) -> dict[int, str]:
+    """Each one's kind. A machine that names a kind in KEYRUN_VM_GPU offers only those that it passes through."""
+    if passed_through is None:
+        return host_gpus()
+    from keyrun.sandbox.vm.passthrough import free_gpus
+
+    return dict.fromkeys(range(len(free_gpus())), passed_through)
+
+
+def gpus_of_kind(kind: str, present: Mapping[int, str]) -> list[int]:
+    fitting = [gpu for gpu, its_kind in present.items() if kind in (its_kind, ANY_GPU, "")]
+    if present and not fitting:
+        message = f"the task's key names the GPU {kind}, and this machine has {present[0]}"
+        raise MachineError("no_gpu", message, "Run it on such a machine, or pin this one with `keyrun lock --gpu`.")
+    return fitting
 
 
 def take_gpus(

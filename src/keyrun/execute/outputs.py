@@ -7,16 +7,9 @@ from collections.abc import Callable, Sequence
 from keyrun.model.contract import FILE_TIME
 from keyrun.model.files import EXECUTABLE, FILE, FOLDER, LINK, File, parents, path_bytes, path_text
 from keyrun.model.ids import Digest
-from keyrun.model.units import format_size
+from keyrun.sandbox.returns import Allowance, special_file
 from keyrun.store.blobs import Blobs
 from keyrun.store.trees import put_tree
-
-MAX_OUTPUT_FILES = 500_000
-_MAX_PATH = 2048
-
-
-class BadOutput(Exception):
-    """Says what is wrong."""
 
 
 def missing(workspace: str, roots: Sequence[str]) -> list[str]:
@@ -34,24 +27,19 @@ def collect(blobs: Blobs, workspace: str, roots: Sequence[str], max_size: int, *
     """The roots must not be `missing`. Limits are checked before anything is stored."""
     base = os.fsencode(workspace) + b"/"
     found: list[tuple[bytes, int]] = []
-    size = 0
+    allowance = Allowance(max_size)
     pending = [path_bytes(root) for root in roots]
     while pending:
         path = pending.pop()
-        if len(path) > _MAX_PATH:
-            raise BadOutput(f'the output "{path_text(path[:80])}…" has a path of more than {_MAX_PATH} bytes')
+        allowance.admit_path(path, len(pending))
         info = _readable(base + path)
         found.append((path, info.st_mode))
         if stat.S_ISDIR(info.st_mode):
             pending += [path + b"/" + name for name in os.listdir(base + path)]
         elif stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode):
-            size += info.st_size
+            allowance.admit_bytes(info.st_size)
         else:
-            raise BadOutput(f'the output "{path_text(path)}" is a pipe, socket or device, which cannot be stored')
-        if size > max_size:
-            raise BadOutput(f"the outputs exceed {format_size(max_size)}; KEYRUN_MAX_OUTPUT_SIZE raises the limit")
-        if len(found) + len(pending) > MAX_OUTPUT_FILES:
-            raise BadOutput(f"the outputs hold more than {MAX_OUTPUT_FILES:,} files; pack them into an archive")
+            raise special_file(path)
     put = blobs.take_file if may_move else blobs.put_file
     return put_tree(blobs, [_store(blobs, put, base, path, mode) for path, mode in found])
 

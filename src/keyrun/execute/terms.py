@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from keyrun.model.results import Isolation
 from keyrun.model.trust import LOCAL, Origin
 from keyrun.signing.dsse import Signer
 
@@ -26,3 +27,5 @@ class Terms:
     on_log: Callable[[bytes], None] = _ignore
     on_command: Callable[[bool], None] = _ignore
     """Told when a command starts and when it ends, which is what is metered."""
+    isolation: Isolation | None = None
+    """In place of this machine's own choice."""

@@ -12,7 +12,8 @@ from keyrun.model.ids import Digest
 from keyrun.model.results import FailureKind, Verdict
 from keyrun.model.task import Kind, Recipe
 from keyrun.model.units import format_duration, format_size
-from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, Outcome
+from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, GuestFailed, Outcome
+from keyrun.sandbox.returns import BadOutput
 from keyrun.store.blobs import Blobs
 from keyrun.store.store import Store
 from keyrun.store.trees import differing_files
@@ -34,6 +35,7 @@ class Attempt:
     outputs: Digest | None = None
     reports: Digest | None = None
     account: "Account | None" = None
+    lost_guest: GuestFailed | None = None
 
     @property
     def may_retry(self) -> bool:
@@ -68,12 +70,14 @@ def judge(store: Store, files: str, recipe: Recipe, kind: Kind, outcome: Outcome
     try:
         if written := sorted(set(recipe.reports) - set(outputs.missing(files, recipe.reports))):
             reports = outputs.collect(blobs, files, written, max_size)
+        if outcome.bad_output:
+            raise BadOutput(outcome.bad_output)
         if not failure and (absent := outputs.missing(files, recipe.outputs)):
             failure = "MISSING_OUTPUT", _missing_message(absent, recipe)
         if not failure:
             tree = outputs.collect(blobs, files, recipe.outputs, max_size, may_move=True)
             return Attempt("passed", outcome=outcome, outputs=tree, reports=reports)
-    except outputs.BadOutput as error:
+    except BadOutput as error:
         failure = failure or (FAILURE_KINDS[kind], str(error))
     return Attempt("machine" if failure[0] == "MACHINE" else "code", *failure, outcome, reports=reports)
 

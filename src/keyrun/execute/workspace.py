@@ -36,9 +36,8 @@ class CannotStart(Exception):
 
 
 class WorkspaceBuilder:
-    def __init__(self, layers: SealedFolders, sandbox: Sandbox, owner: Owner) -> None:
+    def __init__(self, layers: SealedFolders, owner: Owner) -> None:
         self._layers = layers
-        self._sandbox = sandbox
         self._owner = owner
         self._sweeper = ThreadPoolExecutor(1, "sweeper")
 
@@ -47,6 +46,7 @@ class WorkspaceBuilder:
 
     def build(
         self,
+        sandbox: Sandbox,
         folder: str,
         recipe: Recipe,
         inputs: Part,
@@ -64,15 +64,17 @@ class WorkspaceBuilder:
             os.mkdir(staged)
             write_files(staged, [inputs, (added, inputs[1])], None)
             make_git_repository(staged, f"{files}/.git", self._owner)
+            remove_tree(staged)
 
         deps = _without_repeats(deps)
         from_deps = [file for listed, _ in deps for file in listed]
         visible = _uncovered(inputs[0], from_deps)
-        parts = [*deps, *((group, inputs[1]) for group in _by_folder(visible))]
+        room = self._max_layers(sandbox) - sum(_is_large(listed) for listed, _ in deps) if _is_large(visible) else 0
+        parts = [*deps, *((group, inputs[1]) for group in _by_folder(visible, room))]
         copied: list[Part] = [(_uncovered(added, [*from_deps, *visible]), inputs[1])] if added else []
         layers: list[str] = []
         for listed, contents in parts:
-            if _is_large(listed) and len(layers) < self._max_layers():
+            if _is_large(listed) and len(layers) < self._max_layers(sandbox):
                 # Files under an output are copied, so that all of the outputs end up in `files`.
                 written, listed = _split(listed, recipe.outputs + recipe.reports)
                 copied.append((written, contents))
@@ -94,8 +96,8 @@ class WorkspaceBuilder:
         else:
             remove_tree(folder)
 
-    def _max_layers(self) -> int:
-        return self._sandbox.max_layers(len(os.fsencode(self._layers.folder)) + 1 + _NAME_LENGTH)
+    def _max_layers(self, sandbox: Sandbox) -> int:
+        return sandbox.max_layers(len(os.fsencode(self._layers.folder)) + 1 + _NAME_LENGTH)
 
     def _layer(self, files: Sequence[File], contents: Contents, cleanup: ExitStack) -> str:
         name = digest_of(canonical_json([self._owner, sorted(files)]))[:_NAME_LENGTH]
@@ -107,10 +109,10 @@ def _is_large(files: Sequence[File]) -> bool:
     return len(files) >= LAYER_FILES or sum(file.size for file in files) >= LAYER_BYTES
 
 
-def _by_folder(files: Sequence[File]) -> list[Sequence[File]]:
+def _by_folder(files: Sequence[File], room: int) -> list[Sequence[File]]:
     """Spreads many inputs over several layers, so that an edit rebuilds only one of them."""
     count = 1
-    while count < _MAX_INPUT_LAYERS and len(files) >= 4 * count * LAYER_FILES:
+    while 2 * count <= min(room, _MAX_INPUT_LAYERS) and len(files) >= 4 * count * LAYER_FILES:
         count *= 2
     if count == 1:
         return [files]

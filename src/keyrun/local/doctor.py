@@ -5,20 +5,24 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from keyrun.execute.host import open_host
+from keyrun.execute.sandboxes import Sandboxes
 from keyrun.local.session import Session
 from keyrun.model import contract
 from keyrun.model.environment import Environment, Root, packages_digest
 from keyrun.model.errors import KeyrunError, MachineError
+from keyrun.model.observer import Observer
 from keyrun.model.units import GIB, format_size
 from keyrun.sandbox.capacity import machine_capacity
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.namespaces import Namespaces, make_owned
+from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.probe import bwrap_version
-from keyrun.sandbox.protocol import Job, Workspace
+from keyrun.sandbox.protocol import Job, Sandbox, Workspace
+from keyrun.sandbox.vm.images import Images
+from keyrun.sandbox.vm.settings import read_vm_settings
 from keyrun.source.repository import git_environment, run_git
 from keyrun.toolchains.host import host_platform
 from keyrun.toolchains.install import Installer
@@ -43,7 +47,7 @@ class Diagnosis:
 
 
 def doctor(session: Session) -> Diagnosis:
-    findings = [_git(), _store(session), _machine(), *_sandbox(session), *_server()]
+    findings = [_git(), _store(session), _machine(), *_sandbox(session), *_microvms(session), *_server()]
     return Diagnosis(all(finding.status != "failed" for finding in findings), findings)
 
 
@@ -112,11 +116,32 @@ def _sandbox(session: Session) -> Iterator[Finding]:
             yield Finding("task", "failed", error.message, error.hint)
 
 
-def _trial(session: Session, installer: Installer, sandbox: Namespaces) -> Finding:
+def _microvms(session: Session) -> list[Finding]:
+    """Only where there is an image: most machines need none."""
+    if not (Images(session.store.settings.home).digests() or read_vm_settings().image):
+        return []
+    try:
+        with closing(Sandboxes(session.store, Observer(), session.cancel)) as sandboxes:
+            trial, pool = _trial(session, sandboxes.installer, sandboxes.open("microvm")), sandboxes.pool
+            assert pool.image
+            detail, why = f"a task ran on the image {pool.image.digest[:12]}", pool.starter.why_emulated
+    except MachineError as error:
+        return [Finding("microvm", "failed", error.message, error.hint)]
+    if trial.status != "ok":
+        return [replace(trial, name="microvm")]
+    fix = "Turn virtualization on in the firmware or the cloud's settings, and add this user to the group kvm."
+    return [
+        Finding("microvm", "warning", f"{detail}, emulated: {why}", fix)
+        if why
+        else Finding("microvm", "ok", f"{detail}, with KVM")
+    ]
+
+
+def _trial(session: Session, installer: Installer, sandbox: Sandbox) -> Finding:
     platform = host_platform()
     packages = first_resolution(session.store.results, session.solve, ROOT, platform)
     installed = installer.install(Environment(platform, Root("base", packages_digest(packages), packages), (), ()))
-    workspace = Workspace(make_owned(f"{session.store.scratch}/trial"))
+    workspace = Workspace(make_owned(f"{session.store.scratch}/trial-{os.urandom(4).hex()}"))
     make_owned(workspace.files)
     command = (*contract.SHELL, "echo sealed > file && cat file")
     job = Job(command, installed.env, "", workspace, installed.root, None, (), False, 60, GIB)

@@ -8,7 +8,7 @@ from typing import Any
 from keyrun.local.history import execution_of, find_task, timestamp
 from keyrun.local.session import Session
 from keyrun.model.ids import Key
-from keyrun.model.results import FailureKind, Reason, Source, Status, Verdict
+from keyrun.model.results import FailureKind, Isolation, Reason, Source, Status, Verdict
 from keyrun.store.blobs import BadBlob
 
 
@@ -30,6 +30,8 @@ class ExecutionSummary:
     """For a declared task, each with `url`, `status`, `sha256`, `size`, `pinned` and `error`. Else None."""
     expires_at: str | None
     """For a pass that is not reused for ever."""
+    isolation: Isolation = "namespaces"
+    vm_image: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ def explain(session: Session, name: str, run_id: str | None) -> Explanation:
             envelope=_document(read, execution.envelope),
             fetches=_document(read, execution.fetches),
             expires_at=timestamp(execution.expires_at) if execution.expires_at else None,
+            isolation=execution.isolation,
+            vm_image=execution.vm_image,
         )
     return Explanation(
         run=run.id,

@@ -7,7 +7,7 @@ from keyrun.local.emitted import Emitted
 from keyrun.local.project import Project
 from keyrun.local.session import Session
 from keyrun.local.timings import measured
-from keyrun.model.environment import Package
+from keyrun.model.environment import ANY_GPU, Package
 from keyrun.model.errors import DefinitionError
 from keyrun.model.ids import GitId
 from keyrun.model.task import Task, unsharded
@@ -48,9 +48,12 @@ class Locked:
     pins: list[Pin]
     libraries: list[LibraryPin]
     timings: list[TimingPin]
+    gpu: str | None
 
 
-def write_lock(session: Session, *, update: bool, timings: bool, platform: str | None) -> Locked:
+def write_lock(
+    session: Session, *, update: bool, timings: bool, platform: str | None, gpu: str | None = None
+) -> Locked:
     """Without `update`, existing pins stay and new ones take what this machine has been using."""
     project = Project.open(session, None)
     try:
@@ -96,7 +99,13 @@ def write_lock(session: Session, *, update: bool, timings: bool, platform: str |
         if found := fresh or old_timings.get(name):
             pinned_timings[name] = found
 
-    new = lock.Lock(platform, pins, libraries, pinned_timings)
+    if not any(task.recipe.gpus for task in tasks):
+        gpu = ""
+    elif not gpu:
+        kept, here = old.gpu if old else "", session.gpu_kind(platform)
+        gpu = here if here != ANY_GPU and (update or not kept) else kept
+
+    new = lock.Lock(platform, pins, libraries, pinned_timings, gpu)
     if new != old:
         path = os.path.join(session.repository.folder, lock.PATH)
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -108,7 +117,7 @@ def write_lock(session: Session, *, update: bool, timings: bool, platform: str |
         LibraryPin(*name, commit, commit != old_libraries.get(name)) for name, commit in sorted(libraries.items())
     ]
     timed = [TimingPin(name, each.seconds, each != old_timings.get(name)) for name, each in pinned_timings.items()]
-    return Locked(lock.PATH, platform, new != old, listed, commits, timed)
+    return Locked(lock.PATH, platform, new != old, listed, commits, timed, gpu or None)
 
 
 def _with_last_emitted(project: Project) -> list[Task]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 
 from keyrun.local.project import Project
+from keyrun.model.environment import ANY_GPU
 from keyrun.model.ids import Digest, Key
 from keyrun.model.results import Reason, Result
 from keyrun.model.task import Task
@@ -123,6 +124,8 @@ class Lookup:
             return Reason("trust", task.name, why if why == WORKER_REVOKED else f"an audit revoked its result: {why}")
         if self._store.results.passed_only_before_merging(key):
             return Reason("trust", task.name, "it has passed only on the shared tier")
+        if task.recipe.gpus and self._project.manifest(task, ()).environment.gpu == ANY_GPU:
+            return Reason("uncached", "gpu", "its GPU's model and driver are not known; `keyrun lock --gpu` pins them")
         if task.recipe.level == "declared" and (lapsed := self._lapsed(key)):
             return lapsed
         latest = self.latest.get(task.name)

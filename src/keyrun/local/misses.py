@@ -152,7 +152,7 @@ class Misses:
         for pause_s in _MACHINE_PAUSES_S if miss.task.recipe.level != "open" else ():
             try:
                 execution = execute()
-                if execution.verdict != "machine":
+                if execution.verdict != "machine" or execution.has_lost_its_guest:
                     return execution
                 why = execution.message
             except MachineError as error:

@@ -175,8 +175,10 @@ class Project:
         return self._environments[task.needs][0]
 
     def manifest(self, task: Task, dep_outputs: Iterable[Digest]) -> Manifest:
-        inputs = self._selections[task.inputs][0]
-        return Manifest(task.recipe, self._environments[task.needs][1], inputs, manifest.sorted_deps(dep_outputs))
+        inputs, identity = self._selections[task.inputs][0], self._environments[task.needs][1]
+        if task.recipe.gpus:
+            identity = identity._replace(gpu=(self.lock and self.lock.gpu) or self.session.gpu_kind(identity.platform))
+        return Manifest(task.recipe, identity, inputs, manifest.sorted_deps(dep_outputs))
 
     def key(self, task: Task, outputs: Mapping[str, Digest]) -> Key:
         return manifest.key_of(self._own[task.name], [outputs[dep] for dep in task.deps])

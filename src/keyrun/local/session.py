@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from keyrun.db.connection import set_aside_if_damaged
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
-from keyrun.model.environment import Package
+from keyrun.model.environment import ANY_GPU, Package
 from keyrun.model.observer import Observer
 from keyrun.model.task import Task
 from keyrun.source.files import SourceFiles
@@ -92,6 +92,13 @@ class Session:
 
     def resolver(self) -> Resolver:
         return Resolver(self.store.results, self.solve)
+
+    def gpu_kind(self, platform: str) -> str:
+        """For a task with GPUs, if no lock pins their model and driver."""
+        from keyrun.execute.gpus import gpus_here
+        from keyrun.sandbox.vm.settings import read_vm_settings
+
+        return gpus_here(read_vm_settings().gpu).get(0, ANY_GPU)
 
     def open_backlog(
         self, project: "Project", tasks: Mapping[str, Task], lookup: "Lookup", observer: Observer, jobs: int | None

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from keyrun.machines.hooks import VARIABLES
 from keyrun.machines.meter import SAMPLE_S, Meter, Subject
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.namespaces import make_owned
+from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.protocol import Mount
 from keyrun.store.folders import settle, write_atomically
 

@@ -16,7 +16,7 @@ from keyrun.model.ids import Digest
 from keyrun.model.observer import Observer
 from keyrun.sandbox.inheritance import stop_ignoring_signals
 from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.namespaces import make_owned
+from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.probe import open_sandbox
 from keyrun.sandbox.protocol import Job, Mount, Outcome, Workspace
 from keyrun.store.folders import remove_tree, write_atomically

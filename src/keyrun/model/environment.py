@@ -8,6 +8,11 @@ from keyrun.model.ids import Digest, canonical_json, digest_of
 CONDA_SUBDIRS = {"linux/amd64": "linux-64", "linux/arm64": "linux-aarch64"}
 """By platform."""
 
+GPU_KIND = r"[!-+\--~][ -+\--~]{0,100}, [0-9][0-9.]{0,20}"
+"""A model and a driver's version."""
+ANY_GPU = "any"
+"""Where neither is known. A result with this in its key is never reused."""
+
 
 class Package(NamedTuple):
     channel: str

@@ -11,6 +11,8 @@ from keyrun.model.units import MIB
 Status = Literal["QUEUED", "RUNNING", "HELD", "PASSED", "FAILED", "SKIPPED", "CANCELED"]
 UNFINISHED: tuple[Status, ...] = ("QUEUED", "RUNNING", "HELD")
 RUN_STATUSES: tuple[Status, ...] = (*UNFINISHED, "PASSED", "FAILED", "CANCELED")
+Isolation = Literal["namespaces", "microvm"]
+GUEST_FAILED = "its microVM failed"
 Source = Literal["hit", "joined", "ran"]
 Verdict = Literal["passed", "code", "flaky", "pre_existing", "machine", "never_ran", "canceled"]
 FailureKind = Literal[
@@ -84,6 +86,13 @@ class Execution(NamedTuple):
     """When a pass stops being reused. None is never, and its start means that it is not reused at all."""
     findings: Digest | None = None
     """What each try's log and reports showed, as JSON. None for a pass that showed nothing."""
+    isolation: Isolation = "namespaces"
+    vm_image: str | None = None
+
+    @property
+    def has_lost_its_guest(self) -> bool:
+        """It has then been tried once more already, unless it is open."""
+        return self.verdict == "machine" and (self.message or "").startswith(GUEST_FAILED)
 
     @property
     def is_reusable(self) -> bool:

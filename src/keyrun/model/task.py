@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     """Those by which the command says that the machine failed."""
     gpus: int = 0
     secrets: tuple[str, ...] = ()
+    kvm: bool = False
 
 
 class Patterns(NamedTuple):

@@ -22,6 +22,8 @@ class EnvironmentId(NamedTuple):
     toolchains: Digest | None
     tools: tuple[str, ...]
     """NAME@VERSION of the packages that were asked for, so that a change can be named."""
+    gpu: str = ""
+    """For a task with GPUs: their model and driver."""
 
 
 @cache
@@ -59,7 +61,7 @@ class Manifest(NamedTuple):
         fields["services"] = tuple(Service(tuple(run), tuple(ready), ms) for run, ready, ms in own["services"])
         return Manifest(
             Recipe(**fields),  # type: ignore[arg-type]
-            EnvironmentId(own["platform"], own["root"], own["toolchains"], tuple(own["tools"])),
+            EnvironmentId(own["platform"], own["root"], own["toolchains"], tuple(own["tools"]), own.get("gpu", "")),
             {path: (mode, git_id) for path, (mode, git_id) in own["inputs"].items()},
             tuple(document["deps"]),
             own["contract"],
@@ -69,7 +71,7 @@ class Manifest(NamedTuple):
 def encode_own(manifest: Manifest) -> bytes:
     """All but the dependencies: the part that a task's key and fingerprint share."""
     own: dict[str, object] = dict(zip(_OWN_FIELDS, manifest.recipe + manifest.environment, strict=True))
-    for name in Recipe._field_defaults:  # so that a new field leaves the keys of tasks that do not use it
+    for name in _OPTIONAL:  # so that a new field leaves the keys of tasks that do not use it
         if not own[name]:
             del own[name]
     own["inputs"] = manifest.inputs
@@ -91,6 +93,7 @@ def fingerprint_of(own: bytes, deps: Iterable[Fingerprint]) -> Fingerprint:
 
 
 _OWN_FIELDS = Recipe._fields + EnvironmentId._fields
+_OPTIONAL = (*Recipe._field_defaults, *EnvironmentId._field_defaults)
 
 
 def _with_deps(field: bytes, deps: Iterable[str], own: bytes) -> bytes:

@@ -71,6 +71,8 @@ def _recipe(old: Recipe, new: Recipe) -> Iterator[Reason]:
 def _environment(old: EnvironmentId, new: EnvironmentId, declared: tuple[str, ...]) -> Iterator[Reason]:
     if old.platform != new.platform:
         yield Reason("setting", "platform", f"{old.platform} -> {new.platform}")
+    if old.gpu != new.gpu and new.gpu:
+        yield Reason("setting", "gpu", f"{old.gpu or 'none'} -> {new.gpu}")
     if old.root != new.root:
         kind = new.root.partition(":")[0]
         yield Reason("toolchain", {"base": "root", "oci": "oci_root", "host": "host"}[kind], "changed")

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from keyrun.admission.prices import Size
 from keyrun.model.ids import Digest
-from keyrun.model.results import Execution
+from keyrun.model.results import Execution, Isolation
 from keyrun.model.task import Kind
 from keyrun.model.trust import Origin
 
@@ -35,6 +35,7 @@ class Assignment:
     size: Size
     manifest: str
     spec: Spec
+    isolation: Isolation = "namespaces"
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,33 @@ class Started:
     masked: list[str]
 
 
+class VmState(NamedTuple):
+    """What a worker can boot."""
+
+    image: str | None = None
+    accelerator: Literal["kvm", "tcg"] | None = None
+    nests: bool = False
+    problem: str | None = None
+
+
+class ImageOrder(NamedTuple):
+    wanted: str
+    fallback: str | None
+
+
+@dataclass(frozen=True)
+class ImageOffer:
+    image: str
+    envelope: str
+    keys: list[str]
+    """Of the builders that the server trusts."""
+
+
 @dataclass(frozen=True)
 class Heartbeat:
     stop: list[str]
     """Leases that nobody wants any more, or that have been lost."""
+    images: ImageOrder | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +98,7 @@ class Sandboxed:
     task: str
     manifest: str
     spec: Spec
+    isolation: Isolation = "namespaces"
 
 
 class Lent(NamedTuple):

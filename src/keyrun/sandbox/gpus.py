@@ -4,12 +4,14 @@ import os
 import re
 import shutil
 import stat
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from keyrun.model import contract
+from keyrun.model.environment import ANY_GPU
 from keyrun.model.errors import MachineError
 from keyrun.sandbox.launcher import sandbox_owner
 
@@ -27,11 +29,30 @@ class Driver(NamedTuple):
     libraries: Mapping[str, str]
     """The real file, by each name that it has."""
     smi: str | None
+    version: str
 
 
-def host_gpus() -> list[int]:
+@cache
+def host_gpus() -> dict[int, str]:
+    """Each one's kind."""
     driver = host_driver()
-    return list(range(len(driver.gpu_devices))) if driver else []
+    return dict(enumerate(kinds_of(driver))) if driver else {}
+
+
+def host_gpu_kind() -> str:
+    return host_gpus().get(0, ANY_GPU)
+
+
+def kinds_of(driver: Driver) -> list[str]:
+    """Model and driver, as `nvidia-smi --query-gpu=name,driver_version --format=csv` spells them."""
+    said = ""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        if driver.smi:
+            said = subprocess.run([driver.smi, "-q"], capture_output=True, text=True, timeout=60).stdout
+    # Only this long form has the number of each one's device.
+    listed = re.findall(r"(?ms)^\s*Product Name\s*: ([^\n]+).*?^\s*Minor Number\s*: (\S+)", said)
+    kinds = {f"nvidia{minor}": f"{model.strip()}, {driver.version}" for model, minor in listed}
+    return [kinds.get(os.path.basename(device), ANY_GPU) for device in driver.gpu_devices]
 
 
 @cache
@@ -48,7 +69,7 @@ def find_driver(dev: str, version_file: str, library_folders: Sequence[str]) -> 
     if not {f"{dev}/nvidiactl", f"{dev}/nvidia-uvm"} <= set(shared):
         return None
     # By version, as the toolkit has stubs and other versions under the same name.
-    wanted = f"libcuda.so.{_version(version_file)}"
+    wanted = f"libcuda.so.{(version := _version(version_file))}"
     folder = next((folder for folder in library_folders if os.path.isfile(f"{folder}/{wanted}")), None)
     if folder is None:
         return None
@@ -58,7 +79,7 @@ def find_driver(dev: str, version_file: str, library_folders: Sequence[str]) -> 
     numbers = sorted(int(match[1]) for name in os.listdir(dev) if (match := re.fullmatch(r"nvidia(\d+)", name)))
     gpus = [path for number in numbers if _can_open(path := f"{dev}/nvidia{number}")]
     smi = shutil.which("nvidia-smi", path=f"{folder}/../bin:{contract.SYSTEM_PATH}")
-    return Driver(shared, gpus, libraries, smi and os.path.realpath(smi))
+    return Driver(shared, gpus, libraries, smi and os.path.realpath(smi), version)
 
 
 def gpu_access(
@@ -78,9 +99,13 @@ def gpu_access(
         options += ["--ro-bind", reachable(real), f"{DRIVER_FILES}/lib/{name}"]
     if driver.smi:
         options += ["--ro-bind", reachable(driver.smi), f"{DRIVER_FILES}/bin/nvidia-smi"]
-    # First, so that an image's own copies, which belong to another driver, do not win.
+    return options, with_driver(env)
+
+
+def with_driver(env: Mapping[str, str]) -> dict[str, str]:
+    """First, so that an image's own copies, which belong to another driver, do not win."""
     ours = {"LD_LIBRARY_PATH": f"{DRIVER_FILES}/lib", "PATH": f"{DRIVER_FILES}/bin"}
-    return options, {**env, **{name: f"{path}:{env[name]}" if env.get(name) else path for name, path in ours.items()}}
+    return {**env, **{name: f"{path}:{env[name]}" if env.get(name) else path for name, path in ours.items()}}
 
 
 def _version(path: str) -> str:

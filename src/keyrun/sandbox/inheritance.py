@@ -6,7 +6,7 @@ import signal
 from keyrun.model.contract import OPEN_FILES, STACK_SIZE
 
 _UNLIMITED = resource.RLIM_INFINITY
-_RLIMITS = {
+RLIMITS = {
     "-c": (resource.RLIMIT_CORE, 0),
     "-d": (resource.RLIMIT_DATA, _UNLIMITED),
     "-f": (resource.RLIMIT_FSIZE, _UNLIMITED),
@@ -20,7 +20,7 @@ _RLIMITS = {
 def reset_rlimits() -> list[str]:
     """Returns the `ulimit` flags whose hard limit is too low, and which we may not raise."""
     too_low = []
-    for flag, (limit, wanted) in _RLIMITS.items():
+    for flag, (limit, wanted) in RLIMITS.items():
         hard = resource.getrlimit(limit)[1]
         try:
             resource.setrlimit(limit, (wanted, _UNLIMITED if _UNLIMITED in (wanted, hard) else max(wanted, hard)))

@@ -87,13 +87,19 @@ class Launcher:
         return self.reachable(folder)
 
     def start(
-        self, argv: Sequence[str], take_terminal: Callable[[], object] | None = None, **streams: Any
+        self,
+        argv: Sequence[str],
+        take_terminal: Callable[[], object] | None = None,
+        groups: Sequence[int] = (),
+        **streams: Any,
     ) -> subprocess.Popen[bytes]:
+        """`groups` are those of devices that it must open. They count only under root."""
         options: dict[str, Any] = {"env": {}, "cwd": "/", "umask": 0o022, **streams}
         if self._setpriv:
-            argv = [self._setpriv, f"--reuid={self._owner}", f"--regid={self._owner}", "--clear-groups", *argv]
+            extra = f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups"
+            argv = [self._setpriv, f"--reuid={self._owner}", f"--regid={self._owner}", extra, *argv]
         elif self._owner is not None:
-            options |= {"user": self._owner, "group": self._owner, "extra_groups": []}
+            options |= {"user": self._owner, "group": self._owner, "extra_groups": list(groups)}
         if take_terminal:
             options |= {"start_new_session": True, "preexec_fn": take_terminal}
         else:

@@ -5,28 +5,25 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from keyrun.model import contract
-from keyrun.model.errors import MachineError
 from keyrun.model.files import path_bytes
+from keyrun.sandbox import options
 from keyrun.sandbox.cgroups import Cgroup, Cgroups
 from keyrun.sandbox.gpus import Driver, gpu_access, host_driver
 from keyrun.sandbox.launcher import Launcher, sandbox_owner
 from keyrun.sandbox.limits import Inherited, Limiter, Watcher
-from keyrun.sandbox.process import SandboxProcess
+from keyrun.sandbox.options import ISOLATION, make_owned
+from keyrun.sandbox.process import SandboxProcess, in_memory
 from keyrun.sandbox.protocol import NOT_FOUND, Job, Outcome
 from keyrun.sandbox.supervisor import TICK_S, Supervisor
 from keyrun.sandbox.terminal import Terminal
+from keyrun.store.folders import write_atomically
 
 _MOUNT_OPTIONS = 3600
 """The kernel reads one page of them; this leaves room for all but the layers."""
-_HOST_BUNDLES = (contract.CERTIFICATES, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
-
-ISOLATION = (
-    *("--unshare-all", "--unshare-user", "--uid", str(contract.UID), "--gid", str(contract.UID)),
-    *("--hostname", contract.HOSTNAME, "--cap-drop", "ALL", "--die-with-parent"),
-)
 
 
 class Namespaces:
@@ -41,7 +38,7 @@ class Namespaces:
         self.bwrap = bwrap
         self.cgroups = cgroups
         self.has_overlays = has_overlays
-        self._launcher = launcher
+        self.launcher = launcher
         self._driver = driver
 
     def max_layers(self, path_length: int) -> int:
@@ -50,6 +47,12 @@ class Namespaces:
     def run(self, job: Job, log: Callable[[bytes], None], cancel: threading.Event) -> Outcome:
         limiter = self._limiter(job)
         output, task_end = os.pipe()
+        supervisor = Supervisor(job, log)
+
+        def pump() -> bool:
+            supervisor.hear(data := os.read(output, 1 << 16))
+            return bool(data)
+
         with ExitStack() as cleanup:
             cleanup.callback(os.close, output)
             try:
@@ -59,12 +62,12 @@ class Namespaces:
             finally:
                 os.close(task_end)
             try:
-                supervisor = Supervisor(job, output, log)
                 process.release(limiter, job.listener)
-                supervisor.follow(process, limiter, cancel)
+                supervisor.follow(partial(process.wait, {output: pump}), limiter.is_exceeded, cancel)
             finally:
                 process.end()
                 usage = limiter.finish()
+            _drain(pump, output)
             ending, exit_code = supervisor.conclude(process.exit_code, usage, cancel)
         enforced = {"time": "timer", **limiter.enforced}
         return Outcome(ending, exit_code, process.cpu_s, usage.peak_memory, enforced, usage.hit_process_limit)
@@ -89,7 +92,7 @@ class Namespaces:
         return NOT_FOUND if process.exit_code is None else process.exit_code
 
     def close(self) -> None:
-        self._launcher.close()
+        self.launcher.close()
 
     def _limiter(self, job: Job) -> Limiter:
         if job.memory is None:
@@ -99,29 +102,30 @@ class Namespaces:
     def _start(self, job: Job, *flags: str, **streams: Any) -> SandboxProcess:
         with ExitStack() as cleanup:
             secrets = [_secrets_file(job.secrets, cleanup)] if job.secrets else []
-            return SandboxProcess(self._launcher, self._argv(job, flags, secrets), secrets, **streams)
+            return SandboxProcess(self.launcher, self._argv(job, flags, secrets), secrets, **streams)
 
     def _argv(self, job: Job, flags: Sequence[str], option_files: Sequence[int]) -> list[str]:
-        reachable = self._launcher.reachable
-        argv = [reachable(self.bwrap), *ISOLATION, *flags, "--ro-bind", reachable(job.root), "/"]
-        if job.toolchain:
-            argv += ["--ro-bind", reachable(job.toolchain), contract.TOOLCHAIN]
+        reachable, workspace = self.launcher.reachable, job.workspace
+
+        def place(name: str, data: bytes) -> str:
+            write_atomically(path := f"{workspace.folder}/{name}", data)
+            return reachable(path)
+
+        argv = [reachable(self.bwrap), *ISOLATION, *flags]
+        argv += options.system_options(reachable(job.root), job.toolchain and reachable(job.toolchain), job.memory)
         if job.network:
-            argv += ["--share-net", *_host_network_files(job, reachable)]
-        size = [] if job.memory is None else ["--size", str(job.memory)]
-        argv += ["--proc", "/proc", "--dev", "/dev", "--perms", "1777", *size, "--tmpfs", "/tmp"]
-        argv += ["--dir", contract.HOME]
+            argv += ["--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
+            argv += options.trust_options(job, place)
         for path in job.host_mounts:
             real = os.path.realpath(path)
-            argv += ["--ro-bind", self._launcher.expose(real) if os.path.isdir(real) else real, path]
+            argv += ["--ro-bind", self.launcher.expose(real) if os.path.isdir(real) else real, path]
         for mount in job.mounts:
             if mount.layer:
                 work = make_owned(f"{mount.source}.work")
                 argv += ["--overlay-src", reachable(mount.layer)]
                 argv += ["--overlay", reachable(mount.source), reachable(work), mount.target]
             else:
-                argv += ["--ro-bind" if mount.is_read_only else "--bind", reachable(mount.source), mount.target]
-        workspace = job.workspace
+                argv += options.bind_options(mount, reachable(mount.source))
         if workspace.layers:
             work = make_owned(f"{workspace.folder}/work")
             for layer in workspace.layers:
@@ -131,50 +135,20 @@ class Namespaces:
             argv += ["--bind", reachable(workspace.files), contract.WORKSPACE]
         env = job.env
         if job.gpus:
-            options, env = gpu_access(self._driver(), job.gpus, env, reachable)
-            argv += options
-        own = [word for name, value in env.items() for word in ("--setenv", name, value)]
-        own += [word for fd in option_files for word in ("--args", str(fd))]
-        own += ["--chdir", f"{contract.WORKSPACE}/{job.workdir}".rstrip("/"), "--", *job.argv]
+            devices, env = gpu_access(self._driver(), job.gpus, env, reachable)
+            argv += devices
+        own = options.variable_options(env) + [word for fd in option_files for word in ("--args", str(fd))]
+        own += options.command_options(job.workdir, job.argv)
         return argv + [os.fsdecode(path_bytes(word)) for word in own]  # UTF-8, whatever our locale
-
-
-def make_owned(folder: str) -> str:
-    os.mkdir(folder)
-    if (owner := sandbox_owner()) is not None:
-        os.chown(folder, owner, owner)
-    return folder
-
-
-def has_bundle(job: Job) -> bool:
-    """Whether the root has a file of certificates that another can be mounted over."""
-    path = job.root + contract.CERTIFICATES
-    return os.path.isfile(path) and not os.path.islink(path)
 
 
 def _secrets_file(secrets: Mapping[str, str], cleanup: ExitStack) -> int:
     """Bubblewrap's options, in memory. In its environment, a secret could steer programs outside the sandbox."""
-    words = []
-    for name, value in secrets.items():
-        if "\0" in name + value:  # what follows would be read as more options
-            message = f"the secret {name!r} holds a NUL character, which no variable can"
-            raise MachineError("sandbox_failed", message, "Store it in base64, and decode it in the task.")
-        words += ["--setenv", name, value]
-    stream = cleanup.enter_context(open(os.memfd_create("secrets"), "wb"))  # noqa: SIM115
-    stream.write(b"".join(path_bytes(word) + b"\0" for word in words))
-    stream.seek(0)
-    return stream.fileno()
+    return in_memory(b"".join(path_bytes(word) + b"\0" for word in options.secret_options(secrets)), cleanup)
 
 
-def _host_network_files(job: Job, reachable: Callable[[str], str]) -> list[str]:
-    """An open task finds names and trusts certificates as the host does."""
-    binds = ["--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
-    hosts = f"{job.workspace.folder}/hosts"
-    with open(hosts, "wb") as merged:
-        merged.write(contract.ETC_FILES["/etc/hosts"].encode())
-        with suppress(FileNotFoundError), open("/etc/hosts", "rb") as own:
-            merged.write(own.read())
-    bundle = next(filter(os.path.isfile, _HOST_BUNDLES), None)
-    if bundle and has_bundle(job):
-        binds += ["--ro-bind", bundle, contract.CERTIFICATES]
-    return [*binds, "--ro-bind", reachable(hosts), "/etc/hosts"]
+def _drain(pump: Callable[[], bool], output: int) -> None:
+    os.set_blocking(output, False)  # an open task may have passed its end to a host process
+    with suppress(BlockingIOError):
+        while pump():
+            pass

@@ -13,7 +13,8 @@ from keyrun.model.errors import MachineError
 from keyrun.sandbox import cgroups
 from keyrun.sandbox.causes import explain_failure, read_host
 from keyrun.sandbox.launcher import Launcher
-from keyrun.sandbox.namespaces import ISOLATION, Namespaces, make_owned
+from keyrun.sandbox.namespaces import Namespaces
+from keyrun.sandbox.options import ISOLATION, make_owned
 
 _OLDEST = (0, 7)
 """The first with --size."""

@@ -5,7 +5,7 @@ import os
 import select
 import signal
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from keyrun.model.errors import MachineError
@@ -50,6 +50,11 @@ class SandboxProcess:
                 if listener:
                     self._listen(pid, listener)
                 os.write(self._gate, b"x")
+
+    @property
+    def first_pid(self) -> int | None:
+        """Of the sandbox's first process, once it has been released."""
+        return self._init[0] if self._init else None
 
     def wait(self, pumps: dict[int, Callable[[], bool]], timeout_s: float) -> bool:
         """Returns whether the command has ended. A pump is called when its file is readable, and dropped on False."""
@@ -99,3 +104,11 @@ class SandboxProcess:
     def _kill(handle: int) -> None:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(handle, signal.SIGKILL)
+
+
+def in_memory(data: bytes, cleanup: ExitStack) -> int:
+    """A file for bubblewrap to read, which is on no disk."""
+    stream = cleanup.enter_context(open(os.memfd_create("keyrun"), "wb"))  # noqa: SIM115
+    stream.write(data)
+    stream.seek(0)
+    return stream.fileno()

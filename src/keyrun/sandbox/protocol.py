@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from keyrun.model.errors import MachineError
+from keyrun.model.results import GUEST_FAILED
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -28,6 +31,8 @@ class Mount:
     layer: str | None = None
     """A read-only folder that shows through under `source`."""
     is_read_only: bool = False
+    is_kept: bool = False
+    """Whether what the task adds to `source` is looked at afterwards."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,18 @@ class Listener:
     port: int
     serve: Callable[[socket.socket], None]
     """Takes over the listening socket before the command starts, and returns at once."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is looked at in the workspace's `files` afterwards. A back end may leave out all else."""
+
+    reports: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    """Only if the command exits with 0."""
+    watched: Sequence[str] = ()
+    """For whether they were read."""
+    max_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,9 +73,15 @@ class Job:
     mounts: Sequence[Mount] = ()
     listener: Listener | None = None
     gpus: Sequence[int] = ()
-    """Some of `host_gpus()`. The task sees these alone, numbered from 0."""
+    """Some of those that its back end has. The task sees these alone, numbered from 0."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Variables that win over `env`, and are on no command line, where any user of the host could read them."""
+    cpus: int = 1
+    wanted: Wanted = Wanted()
+    kvm: bool = False
+    gpu_kind: str = ""
+    suspect_image: str | None = None
+    """The microVM image on which this job's guest has just failed."""
 
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
@@ -75,6 +98,19 @@ class Outcome:
     peak_memory: int
     limits_enforced: dict[str, str]
     hit_process_limit: bool
+    vm_image: str | None = None
+    bad_output: str | None = None
+    """Why what was wanted did not all come back."""
+
+
+class GuestFailed(MachineError):
+    """A microVM did not start, stopped, fell silent or broke the protocol. It has been destroyed."""
+
+    def __init__(self, why: str, image: str, *, has_started: bool) -> None:
+        super().__init__("sandbox_failed", f"{GUEST_FAILED}: {why}", "Run `keyrun doctor`, then try again.")
+        self.why = why
+        self.image = image
+        self.has_started = has_started
 
 
 class Sandbox(Protocol):

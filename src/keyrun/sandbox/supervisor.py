@@ -1,14 +1,11 @@
 """Watching a running sandbox, and telling what the task did from what the machine did to it."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from keyrun.model.errors import MachineError
-from keyrun.sandbox.limits import Limiter, Usage
-from keyrun.sandbox.process import SandboxProcess
+from keyrun.sandbox.limits import Usage
 from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, Ending, Job
 from keyrun.store import disk
 
@@ -26,39 +23,44 @@ _FIRST_WORDS = 2000
 
 
 class Supervisor:
-    def __init__(self, job: Job, output: int, log: Callable[[bytes], None]) -> None:
+    def __init__(self, job: Job, log: Callable[[bytes], None]) -> None:
         self._job = job
-        self._output = output
         self._log = log
         self._ending: Ending = "exited"
         self._first_words = self._last_words = b""
         self._spoke_of_space = False
-        self._reading_s = 0.0
+        self._reading_s = self._deadline = 0.0
         self._least_free = disk.free_bytes(job.workspace.folder)
 
-    def follow(self, process: SandboxProcess, limiter: Limiter, cancel: threading.Event) -> None:
-        """Returns when the command has ended, or has to be."""
-        pumps: dict[int, Callable[[], bool]] = {self._output: self._pump}
+    def follow(self, wait: Callable[[float], bool], is_exceeded: Callable[[], bool], cancel: threading.Event) -> None:
+        """Returns when the command has ended, or has to be. `wait` takes seconds, and says whether it has ended."""
         looked = time.monotonic()
-        deadline = looked + self._job.timeout_s
-        while not process.wait(pumps, max(0, min(deadline + self._reading_s, looked + TICK_S) - time.monotonic())):
+        self._deadline = looked + self._job.timeout_s
+        while not wait(max(0, min(self._deadline + self._reading_s, looked + TICK_S) - time.monotonic())):
             now = time.monotonic()
             if now - looked > _STALL_S:
-                deadline += now - looked - TICK_S
-            if now >= deadline + self._reading_s:
+                self.excuse(now - looked - TICK_S)
+            if now >= self._deadline + self._reading_s:
                 self._ending = "timeout"
                 return
             if now >= looked + TICK_S:
                 looked = now
-                if cancel.is_set() or self._disk_was_full() or limiter.is_exceeded():
+                if cancel.is_set() or self._disk_was_full() or is_exceeded():
                     return
+
+    def excuse(self, seconds: float) -> None:
+        self._deadline += seconds
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self._ending == "timeout"
+
+    def may_have_filled(self, least_free: int) -> bool:
+        """A tool that deletes its partial file can fill a disk and free it again between two looks."""
+        return least_free < (_FILLS_IN_A_TICK if self._spoke_of_space else disk.MIN_FREE)
 
     def conclude(self, exit_code: int | None, usage: Usage, cancel: threading.Event) -> tuple[Ending, int | None]:
         """Called when every process is gone."""
-        os.set_blocking(self._output, False)  # an open task may have passed its end to a host process
-        with suppress(BlockingIOError):
-            while self._pump():
-                pass
         # Even if it exited by itself: the signal that stops us may have reached it too.
         if cancel.is_set():
             return "canceled", None
@@ -77,8 +79,7 @@ class Supervisor:
         message = f"the sandbox failed: {said if said.startswith('bwrap:') else 'it was killed from outside'}"
         raise MachineError("sandbox_failed", message, "Run `keyrun doctor`, then try again.")
 
-    def _pump(self) -> bool:
-        data = os.read(self._output, 1 << 16)
+    def hear(self, data: bytes) -> None:
         self._first_words += data[: _FIRST_WORDS - len(self._first_words)]
         recent = self._last_words + data
         self._spoke_of_space = self._spoke_of_space or _NO_SPACE in recent
@@ -86,9 +87,7 @@ class Supervisor:
         began = time.monotonic()
         self._log(data)
         self._reading_s = min(_READING_ALLOWED_S, self._reading_s + time.monotonic() - began)
-        return bool(data)
 
     def _disk_was_full(self) -> bool:
-        """A tool that deletes its partial file can fill the disk and free it again between two looks."""
         self._least_free = min(self._least_free, disk.free_bytes(self._job.workspace.folder))
-        return self._least_free < (_FILLS_IN_A_TICK if self._spoke_of_space else disk.MIN_FREE)
+        return self.may_have_filled(self._least_free)

@@ -9,11 +9,11 @@ PREDICATE_TYPE = "urn:keyrun:result:v1"
 def statement(execution: Execution, origin: Origin, *, is_mixed_host: bool = False) -> dict[str, object]:
     subjects = {"manifest": execution.key, "outputs": execution.outputs, "log": execution.log}
     subjects["fetches"] = execution.fetches
-    predicate = execution._asdict() | {"tier": origin.tier, "isolation": "namespaces"}
+    predicate = execution._asdict() | {"tier": origin.tier}
     if origin.repository:
         predicate |= {"repository": origin.repository, "scope": origin.scope, "mixed_host": is_mixed_host}
     del predicate["envelope"]
-    for name in ("fetches", "expires_at", "findings"):  # so that what was signed before they existed still holds
+    for name in ("fetches", "expires_at", "findings", "vm_image"):  # so that what was signed without them still holds
         if predicate[name] is None:
             del predicate[name]
     return {

@@ -35,7 +35,7 @@ class Installer:
         make_state_folder(cache)
         self.folder = os.path.join(cache, "installed")
         os.makedirs(self.folder, exist_ok=True)
-        self._folders = SealedFolders(self.folder, linked=True)
+        self.folders = SealedFolders(self.folder, linked=True)
         self._conda = Conda(cache, observer, cancel)
         self._owner = owner
         self._observer = observer
@@ -53,10 +53,10 @@ class Installer:
         self._ready.pop(environment, None)
 
     def is_present(self, installed: Installed) -> bool:
-        return all(map(self._folders.is_present, installed.names))
+        return all(map(self.folders.is_present, installed.names))
 
     def is_intact(self, installed: Installed) -> bool:
-        return all(map(self._folders.is_intact, installed.names))
+        return all(map(self.folders.is_intact, installed.names))
 
     def helper(self, package: str, program: str) -> str:
         """A program that keyrun itself runs, from its pinned package."""
@@ -64,7 +64,7 @@ class Installer:
 
         def build(folder: str) -> None:
             packages = pinned or self._conda.solve([package], platform)
-            self._conda.install(package, packages, platform, folder, self._folders.path(name))
+            self._conda.install(package, packages, platform, folder, self.folders.path(name))
 
         pinned = builtin.pinned(package, platform)
         name = self._name(package, packages_digest(pinned or ()))
@@ -141,7 +141,7 @@ class Installer:
                 raise
             roots.hand_over(folder, self._owner)
 
-        return self._folders.ensure(name, build)
+        return self.folders.ensure(name, build)
 
     def _name(self, kind: str, identity: object) -> str:
         return f"{kind}-{digest_of(canonical_json([contract.VERSION, self._owner, identity]))[:32]}"

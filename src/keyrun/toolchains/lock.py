@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from keyrun.model.environment import CONDA_SUBDIRS, Package
+from keyrun.model.environment import CONDA_SUBDIRS, GPU_KIND, Package
 from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.ids import Digest, GitId
 
@@ -32,6 +32,8 @@ class Lock(NamedTuple):
     libraries: Mapping[tuple[str, str], GitId] = MappingProxyType({})
     """Commits, by git repository and tag or branch."""
     timings: Mapping[str, Timings] = MappingProxyType({})
+    gpu: str = ""
+    """The model and driver of the GPUs that tasks get."""
 
 
 def request_for(toolchains: Iterable[str]) -> str:
@@ -46,7 +48,7 @@ def render(lock: Lock) -> str:
     document = {"version": VERSION, "platform": lock.platform, "pins": pins}
     libraries = [{"git": url, "rev": rev, "commit": commit} for (url, rev), commit in sorted(lock.libraries.items())]
     timings = {task: pinned._asdict() for task, pinned in sorted(lock.timings.items())}
-    optional = {"libraries": libraries, "timings": timings}
+    optional = {"libraries": libraries, "timings": timings, "gpu": lock.gpu}
     return json.dumps(document | {name: value for name, value in optional.items() if value}, indent=2) + "\n"
 
 
@@ -61,12 +63,14 @@ def parse(data: bytes) -> Lock:
         pins = {(pin["platform"], pin["request"]): tuple(map(_package, pin["packages"])) for pin in document["pins"]}
         libraries = {(pin["git"], pin["rev"]): _commit(pin["commit"]) for pin in document.get("libraries", ())}
         timings = {task: _timings(**pinned) for task, pinned in dict(document.get("timings", {})).items()}
+        if (gpu := document.get("gpu", "")) != "" and not re.fullmatch(GPU_KIND, gpu):
+            raise ValueError('gpu must be a model and a driver, such as "NVIDIA L4, 580.65.06"')
     except (KeyError, TypeError, ValueError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         hint = "Restore it from git, or write it anew with `keyrun lock --update`."
         at = Location(PATH, getattr(error, "lineno", None))
         raise DefinitionError("bad_lock", f"the lock cannot be read: {problem}", hint, at) from None
-    return Lock(document["platform"], pins, libraries, timings)
+    return Lock(document["platform"], pins, libraries, timings, gpu)
 
 
 def _timings(seconds: float, tests: dict[str, float]) -> Timings:

@@ -35,6 +35,7 @@ _ELSEWHERE_MAY_WORK = (
     "git_failed",
     "no_gpu",
     "gpu_unavailable",
+    "vm_unavailable",
     "stopped",
 )
 _LOG_PIECE = MIB // 2
@@ -97,9 +98,10 @@ class Attempt:
             )
         started = revive(Started, self._post("start"))
         _log.info("started a task", extra={"lease": self.lease, "task": assignment.task, **assignment.origin._asdict()})
+        needs_vm = assignment.isolation == "microvm" or bench.is_for_strangers
         terms = Terms(
             assignment.origin, signer, is_mixed_host, started.secrets, started.masked, self.cancel,
-            on_log=self._note, on_command=self._meter,
+            on_log=self._note, on_command=self._meter, isolation="microvm" if needs_vm else None,
         )  # fmt: skip
         if assignment.spec.search:
             search = Search.decode(store.blobs.read(assignment.spec.search))

@@ -2,11 +2,13 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from keyrun.execute.executor import Executor
 from keyrun.model.observer import Observer
 from keyrun.remote.inputs import Inputs
+from keyrun.sandbox.vm.pool import Pool
 from keyrun.store.eviction import evict
 from keyrun.store.settings import Settings
 from keyrun.store.store import Store
@@ -17,7 +19,19 @@ _LIFE_S = 600
 class Bench:
     """Opened, asked for tools and closed on one thread."""
 
-    def __init__(self, settings: Settings, observer: Observer, cancel: threading.Event) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        observer: Observer,
+        cancel: threading.Event,
+        pool: Callable[[], Pool],
+        *,
+        is_for_strangers: bool,
+    ) -> None:
+        """What runs for strangers beside a team's own work has a store of its own, and none of the machine's logins."""
+        settings = settings._replace(home=f"{settings.home}/forks") if is_for_strangers else settings
+        self.is_for_strangers = is_for_strangers
+        self._pool = pool
         self._cleanup = ExitStack()
         self.store = self._cleanup.enter_context(Store(settings))
         self.store.clear_dead_sessions()
@@ -35,7 +49,15 @@ class Bench:
     def tools(self, id_length: int) -> tuple[Inputs, Executor]:
         if id_length not in self._tools:
             inputs = self._cleanup.enter_context(closing(Inputs(self.store, id_length)))
-            executor = Executor(self.store, inputs.sources, self.store.scratch, self._observer, self._cancel)
+            executor = Executor(
+                self.store,
+                inputs.sources,
+                self.store.scratch,
+                self._observer,
+                self._cancel,
+                self._pool,
+                has_logins=not self.is_for_strangers,
+            )
             self._tools[id_length] = inputs, self._cleanup.enter_context(closing(executor))
         return self._tools[id_length]
 

@@ -10,13 +10,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from keyrun.admission.prices import Size
+from keyrun.execute.gpus import gpus_here
 from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.observer import Observer
-from keyrun.model.plain import revive
+from keyrun.model.plain import plain, revive
 from keyrun.remote.client import Client, Unreachable
 from keyrun.remote.messages import Assignment, Claimed, Enrolled, Heartbeat
 from keyrun.sandbox.capacity import machine_capacity
-from keyrun.sandbox.gpus import host_gpus
+from keyrun.sandbox.vm.settings import read_vm_settings
 from keyrun.store.folders import make_state_folder
 from keyrun.store.locks import FileLock
 from keyrun.store.settings import Settings
@@ -24,10 +25,12 @@ from keyrun.store.signer import signer_at
 from keyrun.toolchains.host import host_platform
 from keyrun.worker.attempt import Attempt
 from keyrun.worker.bench import Bench
+from keyrun.worker.guests import Guests
 from keyrun.worker.logs import log_as_json
 
 _CLAIM_WAIT_S = 20
 _PULSE_S = 0.25
+_MOST_FAILURES = 100
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class Options(NamedTuple):
     memory: int | None = None
     gpus: int | None = None
     runs_open: bool | None = None
+    is_canary: bool = False
 
 
 class _Logged(Observer):
@@ -61,14 +65,16 @@ class Worker:
             raise UsageError("forbidden", f"KEYRUN_TOKEN has the role {token['role']}, and not worker", hint)
         self._is_mixed = token["tier"] == "mixed"
         self._settings, self._slot = _own_folder(settings, token["id"])
-        tiers = ["shared", "protected"] if self._is_mixed else [token["tier"]]
+        tiers = ["shared", "protected", "untrusted"] if self._is_mixed else [token["tier"]]
         self._signers = {tier: signer_at(f"{self._settings.home}/{tier}.key", _Logged()) for tier in tiers}
+        self._vm = read_vm_settings()
+        self._guests = Guests(client, self._settings, self._vm, _Logged())
 
     def run(self) -> None:
         """The first signal lets running tasks end. The second stops them, and they run again elsewhere."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._stop())
-        benches = [self._new_bench()]
+        benches = [self._new_bench(is_for_strangers=False)]
         try:
             benches[0].tools(40)  # a machine with no sandbox must not enroll, and fail every task that it is given
             enrolled = self._enroll()
@@ -86,6 +92,7 @@ class Worker:
                     thread.join()
             for bench in benches:
                 bench.close()
+            self._guests.close()
             self._slot.release()
 
     def _stop(self) -> None:
@@ -98,11 +105,19 @@ class Worker:
         for attempt, _, _ in list(self._attempts.values()):
             attempt.cancel.set()
 
-    def _new_bench(self) -> Bench:
-        return Bench(self._settings, _Logged(), self._quitting)
+    def _new_bench(self, *, is_for_strangers: bool) -> Bench:
+        return Bench(self._settings, _Logged(), self._quitting, self._guests.pool, is_for_strangers=is_for_strangers)
+
+    def _bench_for(self, assignment: Assignment, benches: list[Bench]) -> Bench:
+        is_for_strangers = self._is_mixed and assignment.origin.tier == "untrusted"
+        newest = next((bench for bench in reversed(benches) if bench.is_for_strangers == is_for_strangers), None)
+        if newest is None or newest.is_old:
+            benches.append(newest := self._new_bench(is_for_strangers=is_for_strangers))
+        return newest
 
     def _enroll(self) -> Enrolled:
-        options, machine, gpus = self._options, machine_capacity(), len(host_gpus())
+        options, machine, kinds = self._options, machine_capacity(), list(gpus_here(self._vm.gpu).values())
+        gpu, gpus = (kinds[0], kinds.count(kinds[0])) if kinds else ("", 0)
         if (options.gpus or 0) > gpus:
             raise UsageError("usage", f"--gpus is {options.gpus}, and this machine has {gpus}", "See `nvidia-smi`.")
         size = Size(
@@ -113,6 +128,8 @@ class Worker:
         about = {"name": options.name or os.uname().nodename, "platform": host_platform(), "host": os.uname().nodename}
         keys = {tier: signer.public_key.hex() for tier, signer in self._signers.items()}
         body = about | size._asdict() | {"keys": keys, "runs_open": options.runs_open, "instance": self._instance}
+        body |= {"isolation": self._settings.isolation or "namespaces", "is_canary": options.is_canary}
+        body |= {"gpu": gpu, "passes_gpus": bool(self._vm.gpu)}
         enrolled = revive(Enrolled, self._when_reachable("POST", "/workers", json=body))
         _log.info("enrolled", extra={"worker": enrolled.worker, "tiers": list(keys), **size._asdict()})
         return enrolled
@@ -143,8 +160,7 @@ class Worker:
         attempt = Attempt(self._client, assignment, self._quitting)
         self._attempts[attempt.lease] = attempt, None, None
         try:
-            benches += [self._new_bench()] if benches[-1].is_old else []
-            bench, signer = benches[-1], self._signers[assignment.origin.tier]
+            bench, signer = self._bench_for(assignment, benches), self._signers[assignment.origin.tier]
             tools = bench.tools(assignment.spec.id_length)
         except (KeyrunError, OSError) as error:
             attempt.fail(error)
@@ -163,7 +179,8 @@ class Worker:
 
     def _tidy(self, benches: list[Bench]) -> None:
         in_use = [bench for _, _, bench in list(self._attempts.values())]
-        for bench in [bench for bench in benches[:-1] if bench not in in_use]:
+        newest = {bench.is_for_strangers: bench for bench in benches}.values()
+        for bench in [bench for bench in benches if bench not in (*in_use, *newest)]:
             benches.remove(bench)
             bench.close()
 
@@ -176,13 +193,22 @@ class Worker:
                 if self._draining.is_set() and not has_said_so:
                     has_said_so = bool(self._client.post(f"{path}/drain", instance=self._instance))
                 if time.monotonic() > due:
-                    for lease in revive(Heartbeat, self._client.post(f"{path}/heartbeat", leases=list(attempts))).stop:
+                    for lease in self._beat(path, list(attempts)):
                         attempts[lease].cancel.set()
                     due = time.monotonic() + enrolled.heartbeat_s
             for attempt in attempts.values():
                 with suppress(KeyrunError):
                     if time.monotonic() < due:  # a log must not hold a heartbeat up
                         attempt.send_log()
+
+    def _beat(self, path: str, leases: list[str]) -> list[str]:
+        """Returns the leases to stop."""
+        guests, bad_images = self._guests, self._guests.failures[:_MOST_FAILURES]
+        said = {"leases": leases, "vm": plain(guests.state), "bad_images": bad_images}
+        answer = revive(Heartbeat, self._client.post(f"{path}/heartbeat", **said))
+        del guests.failures[: len(bad_images)]
+        guests.obey(answer.images)
+        return answer.stop
 
 
 def work(client: Client, settings: Settings, options: Options) -> int:

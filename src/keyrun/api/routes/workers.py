@@ -14,10 +14,13 @@ from starlette.responses import Response, StreamingResponse
 from keyrun.admission.prices import Size
 from keyrun.api.routing import BYTES, Body, DigestList, ObjectList, Routes, Sha256, Text, TheCaller, TheHub, shape
 from keyrun.ci import accepting, claims, holdings, leases, supplies, workers
+from keyrun.ci.hub import Hub
 from keyrun.ci.values import Done
+from keyrun.model.environment import ANY_GPU, GPU_KIND
 from keyrun.model.plain import revive
-from keyrun.model.results import Execution
-from keyrun.remote.messages import Claimed, Digests, Enrolled, Heartbeat, Started
+from keyrun.model.results import Execution, Isolation
+from keyrun.model.trust import Origin
+from keyrun.remote.messages import Claimed, Digests, Enrolled, Heartbeat, Started, VmState
 
 routes = Routes("workers")
 
@@ -40,6 +43,10 @@ class Enrolment(Instance):
     memory: int = Field(ge=1, le=2**56)
     gpus: int = Field(ge=0, le=1024)
     runs_open: bool | None = None
+    isolation: Isolation = "namespaces"
+    gpu: str = Field(default="", pattern=f"^(|{ANY_GPU}|{GPU_KIND})$")
+    passes_gpus: bool = False
+    is_canary: bool = False
     keys: dict[Literal["untrusted", "shared", "protected"], Sha256]
 
 
@@ -47,8 +54,17 @@ class Claim(Instance):
     wait_s: float = Field(default=0, ge=0, le=60)
 
 
+class Booting(Body):
+    image: Sha256 | None
+    accelerator: Literal["kvm", "tcg"] | None
+    nests: bool
+    problem: str | None = Field(max_length=1000)
+
+
 class Held(Body):
     leases: list[Text] = Field(max_length=5000)
+    vm: Booting | None = None
+    bad_images: list[Sha256] = Field(default=[], max_length=100)
 
 
 class Executed(shape(Execution)):  # type: ignore[misc]
@@ -62,6 +78,8 @@ class Executed(shape(Execution)):  # type: ignore[misc]
     cpu_s: Seconds
     peak_memory: int = Field(ge=0, le=2**56)
     expires_at: Moment | None
+    isolation: Isolation = "namespaces"
+    vm_image: Sha256 | None = None
 
 
 class Result(Body):
@@ -83,7 +101,8 @@ class Failure(Body):
 @routes("POST /workers", "work")
 def enroll(hub: TheHub, caller: TheCaller, about: Enrolment) -> Enrolled:
     size = Size(about.cpus, about.memory, about.gpus)
-    machine = workers.Machine(about.name, about.platform, about.host, size, about.runs_open, about.instance)
+    offers = about.isolation, about.gpu, about.passes_gpus, about.is_canary
+    machine = workers.Machine(about.name, about.platform, about.host, size, about.runs_open, about.instance, *offers)
     return workers.enroll(hub, caller, machine, {str(tier): key for tier, key in about.keys.items()})
 
 
@@ -108,7 +127,9 @@ async def claim(request: Request, hub: TheHub, caller: TheCaller, worker: Text, 
 
 @routes("POST /workers/{worker}/heartbeat", "work")
 def heartbeat(hub: TheHub, caller: TheCaller, worker: Text, held: Held) -> Heartbeat:
-    return leases.heartbeat(hub, workers.worker_of(hub, caller, worker), held.leases)
+    known, state = workers.worker_of(hub, caller, worker), VmState(**held.vm.model_dump()) if held.vm else None
+    stop = leases.heartbeat(hub, known, held.leases).stop
+    return Heartbeat(stop, workers.note_vm_state(hub, known, state, held.bad_images))
 
 
 @routes("POST /workers/{worker}/drain", "work")
@@ -154,11 +175,15 @@ def missing_blobs(hub: TheHub, caller: TheCaller, lease: Text, offered: DigestLi
 async def upload(request: Request, hub: TheHub, caller: TheCaller, lease: Text) -> Done:
     """Each blob is a line of `DIGEST SIZE`, and then its bytes."""
     _, job = await anyio.to_thread.run_sync(leases.held, hub, caller, lease)
+    return await receive_blobs(request, hub, job.origin)
+
+
+async def receive_blobs(request: Request, hub: Hub, origin: Origin) -> Done:
     with tempfile.TemporaryFile(dir=hub.scratch) as spool:
         async for chunk in request.stream():
             spool.write(chunk)
         spool.seek(0)
-        await anyio.to_thread.run_sync(holdings.receive, hub, job.origin, spool)
+        await anyio.to_thread.run_sync(holdings.receive, hub, origin, spool)
     return Done()
 
 

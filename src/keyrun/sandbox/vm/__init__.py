@@ -1,0 +1,1 @@
+"""The sandbox on microVMs: a kernel of its own for each task."""

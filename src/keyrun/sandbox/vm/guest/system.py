@@ -1,0 +1,82 @@
+"""Setting a guest up: once at boot, and then for its one task."""
+
+import ctypes
+import fcntl
+import os
+import struct
+import time
+
+CGROUPS = "/sys/fs/cgroup"
+START = "/etc/keyrun/start"
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_READ_ONLY, _NO_SUID, _NO_DEVICES = 1, 2, 4
+_ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def boot() -> int:
+    """Returns the port to the host."""
+    for kind, target, options in (
+        ("cgroup2", CGROUPS, ""),
+        ("devpts", "/dev/pts", "ptmxmode=666"),
+        ("tmpfs", "/dev/shm", ""),
+        ("tmpfs", "/tmp", ""),
+    ):
+        mount(kind, target, kind, options)
+    write(f"{CGROUPS}/cgroup.subtree_control", "+memory +pids")
+    write("/proc/sys/kernel/threads-max", "100000")
+    write("/proc/self/oom_score_adj", "-1000")
+    os.nice(-20)  # a busy task must not make its guest look wedged
+    steps = ["ip link set lo up"]
+    if os.path.exists("/sys/class/net/eth0"):
+        steps += ["ip link set eth0 up", "ip address add 10.0.2.15/24 dev eth0", "ip route add default via 10.0.2.2"]
+    for step in steps:
+        run("/bin/busybox", *step.split())
+    if os.path.exists(START):
+        run("/bin/sh", "-e", START)
+    os.mkdir("/dev/slots")
+    for disk in os.listdir("/sys/block"):
+        if disk.startswith("vd"):
+            os.symlink(f"/dev/{disk}", f"/dev/slots/{read(f'/sys/block/{disk}/serial')}")
+    while not (ports := [name for name in os.listdir("/dev") if name.startswith("vport")]):
+        time.sleep(0.01)
+    return os.open(f"/dev/{ports[0]}", os.O_RDWR)
+
+
+def wake(now: float, seed: bytes) -> None:
+    """Guests of one snapshot would otherwise share their time and their random numbers."""
+    time.clock_settime(time.CLOCK_REALTIME, now)
+    with open("/dev/urandom", "rb", buffering=0) as pool:
+        fcntl.ioctl(pool, _ADD_ENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        fcntl.ioctl(pool, _RESEED)
+
+
+def mount(source: str, target: str, kind: str, options: str) -> None:
+    os.makedirs(target, exist_ok=True)
+    if kind == "overlay":
+        os.mkdir(options.rpartition("workdir=")[2])
+    flags = _READ_ONLY | _NO_SUID | _NO_DEVICES if kind == "erofs" else 0
+    if _libc.mount(*map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), os.fsencode(options)):
+        raise OSError(ctypes.get_errno(), f"mounting {target}: {os.strerror(ctypes.get_errno())}")
+
+
+def run(*argv: str) -> str:
+    """Returns what it printed. It may leave a daemon behind, so that goes to a file."""
+    with open(os.memfd_create("said"), "rb") as said:
+        output = [(os.POSIX_SPAWN_DUP2, said.fileno(), number) for number in (1, 2)]
+        status = os.waitpid(os.posix_spawn(argv[0], argv, {"PATH": _PATH}, file_actions=output), 0)[1]
+        text = os.pread(said.fileno(), 2000, 0).decode(errors="replace").strip()
+    if status:
+        raise OSError(f"{' '.join(argv)} failed: {text}")
+    return text
+
+
+def read(path: str) -> str:
+    with open(path, "rb", buffering=0) as stream:
+        return stream.readall().decode()
+
+
+def write(path: str, text: str) -> None:
+    with open(path, "wb", buffering=0) as stream:
+        stream.write(text.encode())
