@@ -203,7 +203,7 @@ def test_too_many_processes_are_refused(repo, unique):
     assert processes_with(unique) == []
 
 
-@SLOW_IN_A_GUEST
+@BOTH
 def test_threads_count_as_processes(locked):
     script = "import _thread as t, time; t.stack_size(1 << 16); [t.start_new(time.sleep, (999,)) for _ in range(4200)]"
     locked.define(f"task(name='t', run=['python', '-c', '{script}'], toolchains=[toolchain('python@3.13')])")

@@ -137,8 +137,8 @@ class Builder:
         try:
             run_helper(["env", f"TMPDIR={self._work}", *argv], self._cancel, lines.append)
         except HelperFailed as failure:
-            said = [line for line in str(failure).splitlines() if line.startswith(("E:", "W:"))] or [str(failure)]
-            message = f"{os.path.basename(argv[0])} failed: {' '.join(said[:4])[:1000]}"
+            said = next((line[3:] for line in str(failure).splitlines() if line.startswith("E: ")), str(failure))
+            message = f"{os.path.basename(argv[0])} failed: {said[:1000]}"
             hint = "Check the template's packages and mirror. Outside Debian, install debian-archive-keyring."
             raise MachineError("image_unavailable", message, hint) from None
         return list(map(os.fsdecode, lines))
