@@ -29,6 +29,7 @@ from tests.support.github_actions import failed
 from tests.support.github_site import BAD, DEFINITIONS, GOOD, OnGitHub, install_app
 from tests.support.hand_worker import HandWorker
 from tests.support.health import heartbeat, job_report
+from tests.support.made_up_images import push_made_up
 from tests.support.placement import CI, workflows
 from tests.support.repo import wait_until
 from tests.support.site import Site
@@ -368,7 +369,13 @@ def tour(site, hub, folder, neighbour):
     site.api("POST", f"/cache/writers/{writer}/purge")
     site.api("GET", f"/cache/writers/{writer}")
     project.api("GET", "/cache/stats")
+    image = [push_made_up(site, each, platform="linux/arm64") for each in "ab"][1]
+    site.api("GET", "/vm/offer", image=image)
+    send("GET", f"/vm/images/{image}/parts/root")
+    for what in ("promote", "rollback"):
+        site.api("POST", f"/vm/images/{image}/{what}")
     for path in (
+        "/vm/images",
         "/repos",
         "/runs",
         "/budgets",
@@ -428,6 +435,7 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
     for response in granted:
         asked = response.request
         is_its_own = not asked.url.query and route_of(asked) in its_own
+        is_its_own |= route_of(asked).startswith("GET /api/v1/vm/")  # images are of no repository
         assert is_its_own or asked.url.params.get("repo") == neighbour, (asked, response.text)
         assert "run" not in asked.url.params and not [each for each in private if each in response.text], asked
     assert bare.http.get(f"{bare.url}/metrics", headers=bearer(as_owner)).status_code == 403

@@ -5,19 +5,17 @@ import signal
 import psutil
 import pytest
 
-from keyrun.model.ids import digest_of
-from keyrun.model.vm_image import PARTS, About, digest_of_image
-from keyrun.remote.frames import framed
+from keyrun.ci.rows import WORKERS
+from keyrun.model.ids import canonical_json, digest_of
 from keyrun.signing.dsse import Signer
-from keyrun.signing.vm_image import statement
 from tests.support import microvm
 from tests.support.github_site import DEFINITIONS, OnGitHub
 from tests.support.hand_worker import HandWorker
+from tests.support.made_up_images import BUILDER, push_made_up
 from tests.support.registries import Npm
 from tests.support.repo import Repo, clean_env, wait_until
 from tests.support.site import Site
 
-BUILDER = Signer(bytes(32))
 L4, H100 = "NVIDIA L4, 580.1", "NVIDIA H100, 580.1"
 
 
@@ -27,14 +25,6 @@ def strict(tmp_path):
     vm = {"required": ["protected"], "keys": [BUILDER.public_key.hex()], "promote_after": 2, "roll_back_after": 2}
     with Site(tmp_path / "site", worker={"enabled": False}, lease="10m", vm=vm) as site:
         yield site
-
-
-def push_made_up(site, name, signer=BUILDER, status=200, platform="linux/amd64"):
-    parts = {part: f"{part} of {name}".encode() for part in PARTS}
-    about = About(platform, "bookworm", {}, {part: digest_of(data) for part, data in parts.items()})
-    site.request("PUT", "/vm/upload", content=b"".join(framed((digest_of(d), len(d), [d]) for d in parts.values())))
-    site.api("POST", "/vm/images", status=status, body={"envelope": signer.sign(statement(about)).decode()})
-    return digest_of_image(about)
 
 
 def states(site):
@@ -114,6 +104,22 @@ def test_an_image_goes_to_the_canary_then_to_all_and_back(strict, tmp_path):
     strict.api("POST", "/expire")
     assert [strict.request("GET", f"/vm/images/{each}/parts/root").status_code for each in (old, new)] == [200, 404]
     assert "vm.rolled_back" in admin.keyrun("audit-log").text
+
+
+def test_an_own_worker_from_before_it_took_forks_is_the_same_worker_afterwards(tmp_path):
+    with Site(tmp_path / "site") as site:
+        project = site.project(tmp_path, 'task(name = "t", run = "true")').watch()
+        run = project.verdict()["run"]
+        site.servers[0].stop()
+        with site.records() as db:
+            (worker,) = WORKERS.select(db)
+            earlier = {tier: worker.keys[tier] for tier in ("shared", "protected")}
+            assert worker.id == f"w-{digest_of(canonical_json([worker.token, earlier]))[:14]}"
+            WORKERS.update(db, worker.id, keys=earlier)
+            db.execute("DELETE FROM signers WHERE tier = 'untrusted'")
+            site.servers[0].start().ready()
+            wait_until(lambda: WORKERS.get(db, worker.id).keys == worker.keys)
+        assert site.api("GET", "/provenance", run=run, task="t")["verified"]
 
 
 @pytest.mark.microvm

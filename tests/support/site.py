@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 import tomli_w
 
 from keyrun.db.server import Database
+from tests.support.made_up_images import BUILDER
 from tests.support.repo import KEYRUN, Repo, Report, clean_env, wait_until
 from tests.support.services import answers, free_port, loopback_client
 
@@ -20,7 +21,7 @@ SETTINGS = {
     "poll_forge": "1h",
     "lease": "8s",
     "requests": {"per_token": "100000/second", "per_address": "100000/second"},
-    "vm": {"required": []},
+    "vm": {"required": [], "keys": [BUILDER.public_key.hex()]},
     "worker": {"cpus": 4, "memory": "16GiB", "drain": "1s"},
 }
 
