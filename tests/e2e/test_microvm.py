@@ -96,6 +96,7 @@ def test_a_compilers_cache_is_filled_from_a_guest_and_kept_from_tasks_on_the_hos
 
     in_namespaces = repo.using(KEYRUN_ISOLATION="namespaces")
     assert [found(repo, "a"), found(repo, "b"), found(in_namespaces, "c")] == [[], ["a"], []]
+    assert len(list(repo.home.glob("layers/erofs-*/image"))) == 1, "only a cache's latest image is kept"
 
 
 def test_a_forgotten_input_is_found_by_what_a_guest_read(repo):
@@ -111,6 +112,7 @@ def test_a_task_that_waits_too_long_keeps_its_reports_and_one_that_computes_is_g
         """
     )
     assert repo.run("-j1", "--no-diagnose", status=1).each("failure_kind") == {"waits": "TIMEOUT", "busy": None}
+    assert repo.plan().reasons("busy") == [("uncached", "emulated")]
     assert json.loads(b64decode(repo.json("explain", "waits")["execution"]["envelope"]["payload"]))["predicate"][
         "reports"
     ]
@@ -155,12 +157,13 @@ def test_a_task_that_fills_its_disk_is_told_how_to_get_more(repo):
     assert "disk of 2 GiB. KEYRUN_VM_DISK" in repo.run(status=3).task("t")["message"]
 
 
-def test_a_guest_that_is_killed_from_outside_costs_a_try_but_does_not_make_the_task_flaky(repo):
-    process = repo.define("task(name='t', run='echo begun; sleep 2')").start("run", "--json")
-    microvm.until_said(repo, "begun")
-    os.kill(*microvm.guests_of(process), signal.SIGKILL)
+def test_a_guest_that_is_killed_from_outside_is_replaced_and_does_not_make_the_task_flaky(repo):
+    repo = repo.using(KEYRUN_VM_POOL="0:0")
+    process = repo.define("task(name='t', run='echo begun; sleep 2', level='reproducible')").start("run", "--json")
+    microvm.until_said(repo, "reproducible\nbegun")
+    os.kill(microvm.guests_of(process)[0], signal.SIGKILL)
     task = Report(finish(process).json).task("t")
-    assert (task["verdict"], task["flaky"], repo.log("t").count("begun")) == ("passed", False, 2)
+    assert (task["verdict"], task["flaky"], repo.log("t").count("begun")) == ("passed", False, 3)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

@@ -204,6 +204,19 @@ def test_too_many_processes_are_refused(repo, unique):
 
 
 @BOTH
+def test_a_task_may_reserve_more_than_its_memory_and_keep_most_of_it_in_shared_memory(locked):
+    script = """python -S -c 'import mmap; mmap.mmap(-1, 1 << 30, mmap.MAP_PRIVATE)'
+        test $(( $(stat -f -c '%b * %S' /dev/shm) )) -ge $((300 << 20))"""
+    locked.shell(script, "memory = '300MiB', toolchains = [toolchain('python@3.13')]")
+
+
+@BOTH
+def test_a_folder_is_listed_in_the_same_order_each_time(repo):
+    repo.write({f"d/{number}": "" for number in range(30)})
+    repo.shell("ls -f d > out", "inputs = ['d'], outputs = ['out'], level = 'reproducible'")
+
+
+@BOTH
 def test_threads_count_as_processes(locked):
     script = "import _thread as t, time; t.stack_size(1 << 16); [t.start_new(time.sleep, (999,)) for _ in range(4200)]"
     locked.define(f"task(name='t', run=['python', '-c', '{script}'], toolchains=[toolchain('python@3.13')])")

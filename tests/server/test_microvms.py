@@ -1,6 +1,7 @@
 """MicroVMs on a server: who must use them, and how images reach workers."""
 
 import signal
+from textwrap import dedent
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from keyrun.ci.rows import WORKERS
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.signing.dsse import Signer
+from keyrun.store.folders import remove_tree
 from tests.support import microvm
 from tests.support.github_site import DEFINITIONS, OnGitHub
 from tests.support.hand_worker import HandWorker
@@ -106,6 +108,14 @@ def test_an_image_goes_to_the_canary_then_to_all_and_back(strict, tmp_path):
     assert "vm.rolled_back" in admin.keyrun("audit-log").text
 
 
+def test_where_the_first_image_boots_nowhere_the_next_is_tried_at_once(strict):
+    worker, first, second = HandWorker(strict, "shared", "any"), push_made_up(strict, "1"), push_made_up(strict, "2")
+    assert worker.beat()["wanted"] == first
+    assert (
+        [worker.beat(problem="it panicked")["wanted"] for _ in range(2)][1] == second == worker.beat(second)["wanted"]
+    )
+
+
 def test_an_own_worker_from_before_it_took_forks_is_the_same_worker_afterwards(tmp_path):
     with Site(tmp_path / "site") as site:
         project = site.project(tmp_path, 'task(name = "t", run = "true")').watch()
@@ -154,6 +164,23 @@ def test_the_own_worker_takes_a_fork_only_in_a_microvm_and_bad_images_are_rolled
             assert (run["status"], signed["tier"], signed["isolation"]) == ("PASSED", "untrusted", "microvm")
             assert signed["vm_image"] == good
 
+            reaching = """
+                task(name = "open", run = "true", level = "open")
+                task(name = "listing", run = "true", level = "declared", hosts = ["a.invalid"])
+                task(name = "pulling", run = "true", root = oci_root("a.invalid/x@sha256:" + "0" * 64))
+                task(name = "last", run = "true")
+                check("more", tasks = ["open", "listing", "pulling", "last"])
+            """
+            commit = hosted.open("reaching", {".keyrun/more.star": dedent(reaching)}, fork=True)[0]
+            hosted.project.json("runs", "approve", hosted.project.reaches(commit, "HELD", check="more")["run"])
+            wait_until(lambda: hosted.project.reaches(commit, "QUEUED", "RUNNING", check="more")["tasks"], 0.2)
+            left = hosted.project.reaches(commit, "QUEUED", "RUNNING", check="more")["active"]
+            assert sorted(each["task"] for each in left if "none is online" in each["detail"]) == [
+                "listing",
+                "open",
+                "pulling",
+            ]
+
             broken = push("broken")
             wait_until(lambda: states(site)[broken] == "rolled_back", 0.2)
             own_worker_boots(wedging := push("wedging"))
@@ -162,8 +189,18 @@ def test_the_own_worker_takes_a_fork_only_in_a_microvm_and_bad_images_are_rolled
             own_worker_boots(good)
             assert states(site) == {good: "current", broken: "rolled_back", wedging: "rolled_back"}
 
+            site.api("POST", f"/vm/images/{(newer := push('newer'))}/promote")
+            with site.records() as db:
+                unsigned = """replace(envelope, '"sig":"', '"sig":"AAAA')"""
+                db.execute(f"UPDATE vm_images SET envelope = {unsigned} WHERE state = 'previous'")
+            site.servers[0].stop()
+            remove_tree(str(*site.servers[0].home.glob(f"server/workers/*/vm/{good}")))
+            site.servers[0].start().ready()
+            wait_until(lambda: (site.api("GET", "/workers")["workers"][0]["vm"] or {}).get("problem"), 0.2)
+            own_worker_boots(newer)  # although the one before it can no longer be trusted
+
             laptop = hosted.project.using(KEYRUN_VM_ACCELERATOR="tcg")
-            assert laptop.json("vm", "pull")["image"] == good
+            assert laptop.json("vm", "pull")["image"] == newer
             assert "Debian" in laptop.keyrun("repro", "test", "--run", run["run"], "--", "cat", "/proc/version").text
 
             waiting = list(map(psutil.Process, wait_until(lambda: microvm.guests_of(site.servers[0].process), 0.2)))

@@ -24,9 +24,9 @@ class HandWorker:
     def post(self, path, status=200, **body):
         return self.site.api("POST", path, self.token, status, body or None)
 
-    def beat(self, image=None, bad_images=(), nests=False):
+    def beat(self, image=None, bad_images=(), nests=False, problem=None):
         """Returns the images that it is told to use."""
-        vm = {"image": image, "accelerator": "kvm", "nests": nests, "problem": None}
+        vm = {"image": image, "accelerator": "kvm", "nests": nests, "problem": problem}
         return self.post(f"/workers/{self.id}/heartbeat", leases=[], vm=vm, bad_images=bad_images)["images"]
 
     def try_claim(self):

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import closing
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import pytest
 from hypothesis import given
@@ -15,6 +15,7 @@ from keyrun.sandbox.protocol import Job, Workspace
 from keyrun.sandbox.returns import BadOutput
 from keyrun.sandbox.vm import passthrough, qemu
 from keyrun.sandbox.vm.demand import MEMORY_S, Demand
+from keyrun.sandbox.vm.emulation import Stretch
 from keyrun.sandbox.vm.guest import wire
 from keyrun.sandbox.vm.order import Order
 from keyrun.sandbox.vm.receiving import Receiver
@@ -114,6 +115,15 @@ def test_the_pool_keeps_within_its_count_and_its_memory_and_serves_every_shape_f
     assert wanted(50, 12 * GIB) == {SMALL: 4, LARGE: 1}
     assert wanted(50, 12 * GIB, 10 * GIB) == {SMALL: 2}
     assert wanted(0, 100 * GIB) == {}
+
+
+def test_emulation_excuses_computing_and_not_waiting_and_only_for_so_long():
+    excused, states = [], cycle([True, False])
+    stretch = Stretch(60, lambda: next(states), excused.append)
+    assert not any(stretch.look() for _ in range(590)) and not stretch.was_needed
+    assert sum(excused) == pytest.approx(59 / 2 * 0.95)
+    ticks = sum(1 for _ in iter(stretch.look, True))
+    assert ticks == pytest.approx(45 * 600 + 10, abs=2) and stretch.was_needed
 
 
 NAMES = st.sampled_from([b"out", b"a", b"..", b".", b"", b"other", b"\0", b"n" * 300])

@@ -79,7 +79,8 @@ class Orders:
             new_id("j"), *self.change.origin, key, task, self.change.id, False, recipe.level == "open",
             work.environment.platform, self.host() if work.environment.root.kind == "host" and work.tree else None,
             *_size(recipe), spec, 2 * (recipe.retries + 1) * recipe.timeout_ms / 1000 + _SETTING_UP_S, time.time(),
-            kvm=recipe.kvm, gpu=manifest.environment.gpu, lists_hosts=bool(recipe.hosts),
+            kvm=recipe.kvm, gpu=manifest.environment.gpu,
+            names_hosts=bool(recipe.hosts or work.environment.root.image),
         )  # fmt: skip
         want = Want(self.run.id, task, key, purpose, job.id, (), 0, self.estimate(task, recipe))
         return jobs.Order(job, text.decode(), want)

@@ -19,8 +19,8 @@ def isolation_of(worker: Worker, job: Job, config: Config) -> Isolation:
 def could_take(worker: Worker, job: Job, config: Config, *, at_any_size: bool = False) -> bool:
     sees = worker.repositories is None or job.repository in worker.repositories
     is_suited = job.platform == worker.platform and job.host in (None, worker.host) and job.is_open <= worker.runs_open
-    if worker.tier == "mixed" and job.tier == "untrusted" and (job.is_open or job.lists_hosts):
-        return False  # either would give a stranger the server's own network
+    if worker.tier == "mixed" and job.tier == "untrusted" and (job.is_open or job.names_hosts):
+        return False  # either would give a stranger the server's own network, or its logins
     if isolation_of(worker, job, config) == "microvm":
         has_devices = job.kvm <= _nests(worker) and (job.gpus == 0 or worker.passes_gpus)
         is_suited = is_suited and _has_image(worker) and job.host is None and has_devices
@@ -36,7 +36,7 @@ def condition(worker: Worker, config: Config) -> tuple[str, list[Any]]:
     values: list[Any] = [*tiers, worker.platform, worker.host, worker.runs_open, worker.gpus, *kinds]
     clauses.append(f"j.gpus <= ? AND j.gpu IN ({marks(kinds)})")
     if worker.tier == "mixed":
-        clauses.append("(j.tier != 'untrusted' OR j.is_open + j.lists_hosts = 0)")
+        clauses.append("(j.tier != 'untrusted' OR j.is_open + j.names_hosts = 0)")
     outside = f"j.tier NOT IN ({marks(['', *in_vms])}) AND j.kvm = 0" + " AND j.gpus = 0" * worker.passes_gpus
     inside = "j.host IS NULL" + " AND j.kvm = 0" * (not _nests(worker)) + " AND j.gpus = 0" * (not worker.passes_gpus)
     clauses.append(f"({outside} OR {inside})" if _has_image(worker) else outside)

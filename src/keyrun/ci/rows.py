@@ -191,7 +191,8 @@ class Job(NamedTuple):
     kvm: bool = False
     gpu: str = ""
     """The model and driver in its key."""
-    lists_hosts: bool = False
+    names_hosts: bool = False
+    """In its `hosts`, or as its root's registry."""
 
     @property
     def origin(self) -> Origin:

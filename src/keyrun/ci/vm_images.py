@@ -160,8 +160,10 @@ def _is_canary(hub: Hub, worker: Worker) -> bool:
     peers = [
         each for each in jobs.online_workers(hub) if each.platform == worker.platform and each.vm and each.vm.image
     ]
-    if worker.is_canary or any(each.is_canary for each in peers) or not peers:
+    if worker.is_canary or any(each.is_canary for each in peers):
         return worker.is_canary
+    if not peers:  # the current image may be one that boots nowhere
+        return bool(worker.vm and worker.vm.problem)
     return (
         worker.id
         == min(peers, key=lambda w: (w.isolation != "microvm", w.tier != "untrusted", w.tier != "mixed", w.id)).id

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from keyrun.diagnose.findings import Findings, encode
@@ -18,6 +19,7 @@ from keyrun.execute.log import Log
 from keyrun.execute.sandboxes import Sandboxes
 from keyrun.execute.services import with_services
 from keyrun.execute.terms import Terms
+from keyrun.execute.tries import Tries
 from keyrun.execute.verdicts import FAILURE_KINDS, Attempt, compared, exit_failure, judge, with_fetches
 from keyrun.execute.workspace import CannotStart, WorkspaceBuilder
 from keyrun.model import contract
@@ -110,27 +112,11 @@ class Executor:
         started_at, clock = time.time(), time.monotonic()
         with closing(self._new_log(terms.masked)) as log:
             log.listener = terms.on_log
-            attempts: list[Attempt] = []
-            scanners: list[Scanner] = []
-            lost: GuestFailed | None = None
-            while not attempts or (attempts[-1].may_retry and len(attempts) <= recipe.retries):
-                if attempts:
-                    log.note(f"trying again ({len(attempts) + 1} of {recipe.retries + 1})")
-                scanners.append(Scanner(scanners[-1].last_line + 1 if scanners else 1, terms.on_failing_test))
-                log.follower = scanners[-1].feed
-                attempts.append(self._attempt(work, installed, inputs, log, terms))
-                if not lost and (lost := attempts[-1].lost_guest) and not (lost.has_started and recipe.level == "open"):
-                    # It takes that try's place, since a lost guest does not make the task flaky.
-                    log.note(f"{lost.message}; trying once more in another")
-                    scanners[-1] = Scanner(scanners[-1].last_line + 1, terms.on_failing_test)
-                    log.follower = scanners[-1].feed
-                    attempts[-1] = self._attempt(work, installed, inputs, log, terms, lost.image)
-                if (failure := attempts[-1].lost_guest) and not (failure.has_started or (lost and lost.has_started)):
-                    raise failure  # another machine may do better
-                if recipe.level == "reproducible" and attempts[-1].outputs:
-                    attempts[-1] = self._rebuilt(work, installed, inputs, log, terms, attempts[-1])
-                if attempts[-1].message:
-                    log.note(attempts[-1].message)
+            made = Tries(
+                recipe, log, partial(self._attempt, work, installed, inputs, log, terms), terms.on_failing_test
+            )
+            made.make(partial(self._confirmed, work, log))
+            attempts, scanners = made.attempts, made.scanners
             log.end()
             log_digest, duration_s = log.store(blobs), time.monotonic() - clock
             sources = sources_of(inputs, self._sources.contents, recipe.workdir)
@@ -167,7 +153,8 @@ class Executor:
             execution = execution._replace(fetches=listed)
             if last.verdict == "passed" and account.reuse_s is not None:
                 execution = execution._replace(expires_at=execution.started_at + account.reuse_s)
-        if last.verdict == "passed" and work.manifest.environment.gpu == ANY_GPU:
+        is_doubtful = work.manifest.environment.gpu == ANY_GPU or (last.outcome and last.outcome.was_overdue)
+        if last.verdict == "passed" and is_doubtful:
             execution = execution._replace(expires_at=execution.started_at)
         claims = statement(execution, terms.origin, is_mixed_host=terms.is_mixed_host)
         return execution._replace(envelope=blobs.put((terms.signer or self._signer).sign(claims)))
@@ -203,13 +190,13 @@ class Executor:
         """Or two runs could agree only because they wrote the same second."""
         self._cancel.wait(max(0, since + 1 - time.time()))
 
-    def _rebuilt(
-        self, work: Work, installed: Installed, inputs: list[File], log: Log, terms: Terms, first: Attempt
-    ) -> Attempt:
+    def _confirmed(self, work: Work, log: Log, first: Attempt, again: Callable[[], Attempt]) -> Attempt:
+        if work.manifest.recipe.level != "reproducible" or not first.outputs:
+            return first
         log.note("running it once more, to see whether it is reproducible")
         if work.manifest.recipe.outputs:
             self._let_the_clock_move(time.time())
-        return compared(self._store.blobs, first, self._attempt(work, installed, inputs, log, terms), work.kind)
+        return compared(self._store.blobs, first, again(), work.kind)
 
     def _run(self, sandbox: Sandbox, job: Job, log: Log, terms: Terms) -> Outcome:
         terms.on_command(True)
@@ -285,7 +272,7 @@ class Executor:
             return self._network
 
     def _attempt(
-        self, work: Work, installed: Installed, inputs: list[File], log: Log, terms: Terms, suspect: str | None = None
+        self, work: Work, installed: Installed, inputs: list[File], log: Log, terms: Terms, suspect: str | None
     ) -> Attempt:
         with ExitStack() as cleanup:
             try:

@@ -9,7 +9,7 @@ from keyrun.execute.log import Log
 from keyrun.model import contract
 from keyrun.model.environment import Environment
 from keyrun.model.ids import Digest
-from keyrun.model.results import FailureKind, Verdict
+from keyrun.model.results import GUEST_FAILED, FailureKind, Verdict
 from keyrun.model.task import Kind, Recipe
 from keyrun.model.units import format_duration, format_size
 from keyrun.sandbox.protocol import NOT_EXECUTABLE, NOT_FOUND, GuestFailed, Outcome
@@ -46,6 +46,8 @@ def exit_failure(outcome: Outcome, recipe: Recipe, kind: Kind, environment: Envi
     failed = FAILURE_KINDS[kind]
     if outcome.ending == "timeout":
         return "TIMEOUT", f"it ran past its timeout of {format_duration(recipe.timeout_ms / 1000)}"
+    if outcome.ending == "too_slow":
+        return "MACHINE", f"{GUEST_FAILED}: under emulation, the task was still computing long after its timeout"
     if outcome.ending == "out_of_memory":
         return "OUT_OF_MEMORY", f"it needed more than its memory of {format_size(recipe.memory)}"
     if outcome.exit_code == 0:

@@ -126,7 +126,7 @@ class Lookup:
             return Reason("trust", task.name, "it has passed only on the shared tier")
         if task.recipe.gpus and self._project.manifest(task, ()).environment.gpu == ANY_GPU:
             return Reason("uncached", "gpu", "its GPU's model and driver are not known; `keyrun lock --gpu` pins them")
-        if task.recipe.level == "declared" and (lapsed := self._lapsed(key)):
+        if lapsed := self._lapsed(task, key):
             return lapsed
         latest = self.latest.get(task.name)
         if latest and latest.key == key:
@@ -141,10 +141,12 @@ class Lookup:
             return None
         return Reason("evicted", task.name, "its result is no longer stored")
 
-    def _lapsed(self, key: Key) -> Reason | None:
+    def _lapsed(self, task: Task, key: Key) -> Reason | None:
         execution = self._store.results.latest_verdict(key)
         if not execution or execution.verdict == "code" or execution.expires_at is None:
             return None
+        if not execution.is_reusable and execution.vm_image and execution.duration_s > task.recipe.timeout_ms / 1000:
+            return Reason("uncached", "emulated", "its last pass took longer than its timeout, under emulation")
         if not execution.is_reusable:
             return Reason("uncached", "fetch_failed", "a fetch failed during its last pass")
         if execution.expires_at <= time.time():

@@ -87,7 +87,7 @@ class Job:
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 """Exit codes, as shells give them."""
 
-Ending = Literal["exited", "timeout", "out_of_memory", "disk_full", "canceled"]
+Ending = Literal["exited", "timeout", "out_of_memory", "disk_full", "canceled", "too_slow"]
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,8 @@ class Outcome:
     vm_image: str | None = None
     bad_output: str | None = None
     """Why what was wanted did not all come back."""
+    was_overdue: bool = False
+    """It ran past its timeout, and was excused because it was emulated."""
 
 
 class GuestFailed(MachineError):

@@ -15,7 +15,7 @@ from keyrun.sandbox.vm import passthrough
 from keyrun.sandbox.vm.images import BadImage, Image, Images
 from keyrun.sandbox.vm.pool import Pool
 from keyrun.sandbox.vm.settings import VmSettings
-from keyrun.sandbox.vm.starter import Starter
+from keyrun.sandbox.vm.starter import DOUBTED_S, Starter
 from keyrun.store.settings import Settings
 from keyrun.store.store import Store
 from keyrun.toolchains.host import host_platform
@@ -60,7 +60,7 @@ class Guests:
     def _follow(self) -> None:
         pause_s: float | None = None
         while not self._closing.is_set():
-            self._changed.wait(pause_s)
+            self._changed.wait(pause_s or DOUBTED_S)
             self._changed.clear()
             try:
                 if (order := self._order) and not self._closing.is_set():
@@ -85,7 +85,12 @@ class Guests:
                 self._use(pool, self._tried(pool, order.fallback), None)
                 self.failures.extend([order.wanted] * isinstance(failure, GuestFailed))
             raise
-        self._use(pool, wanted, self._fetched(pool, order.fallback) if order.fallback else None)
+        pool.starter.reconsider(wanted, self._closing)
+        fallback = None
+        try:
+            fallback = self._fetched(pool, order.fallback) if order.fallback else None
+        finally:
+            self._use(pool, wanted, fallback)
 
     def _use(self, pool: Pool, image: Image, fallback: Image | None) -> None:
         if image is not pool.image:

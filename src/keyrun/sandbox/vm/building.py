@@ -15,7 +15,7 @@ from keyrun.sandbox.namespaces import Namespaces
 from keyrun.sandbox.options import ISOLATION
 from keyrun.sandbox.vm import cpio
 from keyrun.sandbox.vm.confined import program
-from keyrun.sandbox.vm.disks import Disks
+from keyrun.sandbox.vm.disks import UUID, Disks
 from keyrun.sandbox.vm.guest.system import START
 from keyrun.sandbox.vm.template import Template
 from keyrun.store.folders import FIXED_TIMES, remove_tree, walk
@@ -29,7 +29,6 @@ _FOR_A_BOX = "base-files bash coreutils diffutils findutils grep gzip less libc-
 _MODULES = ("virtio_mmio", "virtio_pci", "virtio_blk", "virtio_console", "virtio_net", "erofs", "overlay", "ext4")
 _UNUSED = "boot dev var/cache var/lib/apt var/log etc/apt usr/share/doc usr/share/man usr/share/info usr/share/locale"
 _LINKS = {"/bin/sh": "dash", "/usr/bin/awk": "mawk", "/bin/bash": "/usr/bin/bash"}
-_UUID = "6b657972-756e-4000-8000-000000000000"
 
 INIT = """#!/bin/busybox sh
 set -e
@@ -71,7 +70,7 @@ class Builder:
         self._arrange(template)
         if platform == host_platform():
             self._compile_python()
-        self._disks.write_erofs(root, f"{parts}/root", "--all-root", f"-T{contract.FILE_TIME}", f"-U{_UUID}")
+        self._disks.write_erofs(root, f"{parts}/root", "--all-root", f"-T{contract.FILE_TIME}", f"-U{UUID}")
         return packages
 
     def _extract(self, template: Template, platform: str) -> dict[str, str]:

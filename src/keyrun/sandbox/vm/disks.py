@@ -13,14 +13,16 @@ from keyrun.sandbox.vm.confined import program, run_confined
 from keyrun.store.folders import seal_of
 from keyrun.store.sealed import SealedFolders
 
+UUID = "6b657972-756e-4000-8000-000000000000"
+
 _SOURCE = "/source"
 _EXT4 = (
     *("-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0", "-G", "1024"),
     *("-O", "none,extent,flex_bg,sparse_super2,sparse_super,uninit_bg,dir_index,dir_nlink,filetype,ext_attr"),
     *("-O", "large_file,huge_file,extra_isize"),
-    *("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,no_copy_xattrs"),
+    *("-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0,no_copy_xattrs,hash_seed=" + UUID),
 )
-"""Thrown away after one use, so it has no journal and no spare copies, and almost nothing is written."""
+"""Used once, so it has no journal and no spare copies. The seed fixes the order in which folders are listed."""
 
 
 class Disks:
@@ -30,13 +32,18 @@ class Disks:
         self._sealed = (layers, *others)
 
     def image_of(self, folder: str, cleanup: ExitStack) -> int:
-        """Opened for reading only. It is kept beside a sealed folder, whose name is its digest."""
+        """Opened for reading only. It is kept beside a sealed folder, whose name is its digest.
+
+        Of any other folder, such as a compiler's cache, only the latest image is kept."""
         keeper = next((each for each in self._sealed if folder.startswith(each.folder + "/")), None)
         inside = folder[len(keeper.folder) + 1 :] if keeper else ""
-        identity = inside or [folder, seal_of(folder, linked=False)[0]]
-        name, home = f"erofs-{digest_of(canonical_json(identity))[:32]}", keeper or self._layers
+        family, home = f"erofs-{digest_of(canonical_json(inside or folder))[:32]}", keeper or self._layers
+        name = family if keeper else f"{family}-{seal_of(folder, linked=False)[0][:32]}"
 
         def build(staging: str) -> None:
+            for older, _, _ in () if keeper else list(home.entries()):
+                if older.startswith(family) and older != name:
+                    home.evict(older)
             self.write_erofs(folder, f"{staging}/image")
             if keeper and not keeper.is_intact(inside.partition("/")[0]):
                 raise MachineError("toolchain_changed", f"{folder} was changed while it was read", "Run it again.")

@@ -57,6 +57,7 @@ class Guest:
 
     def start(self, sandbox: Namespaces, host: qemu.Host, snapshot: int | None, cancel: threading.Event) -> None:
         """Returns when its agent answers."""
+        self.is_emulated = host.accelerator == "tcg"
         with ExitStack() as theirs:
             (monitor, their_monitor), (self._port, their_port) = socket.socketpair(), socket.socketpair()
             self._serial, their_serial = socket.socketpair()

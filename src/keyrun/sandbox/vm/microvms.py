@@ -11,20 +11,18 @@ from functools import partial
 from keyrun.model.errors import Canceled, MachineError
 from keyrun.model.units import format_size
 from keyrun.sandbox.limits import Usage
-from keyrun.sandbox.protocol import NOT_FOUND, Job, Outcome
+from keyrun.sandbox.protocol import NOT_FOUND, Ending, Job, Outcome
 from keyrun.sandbox.returns import BadOutput
-from keyrun.sandbox.supervisor import TICK_S, Supervisor
+from keyrun.sandbox.supervisor import Supervisor
 from keyrun.sandbox.vm import attaching, passthrough, qemu
 from keyrun.sandbox.vm.conversation import Conversation, End
 from keyrun.sandbox.vm.disks import Disks
+from keyrun.sandbox.vm.emulation import Stretch
 from keyrun.sandbox.vm.machine import Guest
 from keyrun.sandbox.vm.order import Order
 from keyrun.sandbox.vm.pool import Pool
 from keyrun.sandbox.vm.receiving import Receiver
 from keyrun.store.folders import write_all
-
-EMULATION = 20
-"""About how many times slower an emulated processor is."""
 
 _KILLED = 137
 _OTHER_DISKS = 5
@@ -42,24 +40,27 @@ class MicroVms:
     def run(self, job: Job, log: Callable[[bytes], None], cancel: threading.Event) -> Outcome:
         supervisor = Supervisor(job, log)
         with self._begun(job, lambda _, data: supervisor.hear(data), cancel) as (guest, conversation, order):
-            idle_cpu_s, is_emulated = guest.cpu_s, self._pool.starter.host(guest.image, cancel).accelerator == "tcg"
-            supervisor.follow(conversation.wait, _excusing(guest, supervisor) if is_emulated else bool, cancel)
-            refusal = None
+            idle_cpu_s, refusal = guest.cpu_s, None
+            stretch = Stretch(job.timeout_s, lambda: guest.is_computing, supervisor.excuse)
+            supervisor.follow(conversation.wait, stretch.look if guest.is_emulated else bool, cancel)
             with suppress(Canceled):
-                if supervisor.has_timed_out:
+                if supervisor.has_timed_out or stretch.is_spent:
                     conversation.stop()
             end = conversation.end or End(None, Usage(0, False, False), 0)
-            ending, exit_code = supervisor.conclude(end.exit_code, end.usage, cancel)
+            ending: Ending = "too_slow"
+            exit_code = None
+            if not stretch.is_spent or cancel.is_set():
+                ending, exit_code = supervisor.conclude(end.exit_code, end.usage, cancel)
             if ending not in ("canceled", "disk_full"):
                 self._check_disk(supervisor, end)
                 refusal = _bring_back(job, order, conversation, has_passed=(ending, exit_code) == ("exited", 0))
             cpu_s = max(0, guest.cpu_s - idle_cpu_s)
         if job.suspect_image not in (None, guest.image.digest):
             self._pool.on_bad_image(str(job.suspect_image))
-        timer = "timer, slowed for emulation" if is_emulated else "timer"
+        timer = "timer, slowed for emulation" if guest.is_emulated else "timer"
         enforced = {"time": timer, "memory": "microVM", "processes": "microVM"}
-        usage, image = end.usage, guest.image.digest
-        return Outcome(ending, exit_code, cpu_s, usage.peak_memory, enforced, usage.hit_process_limit, image, refusal)
+        used = cpu_s, end.usage.peak_memory, enforced, end.usage.hit_process_limit
+        return Outcome(ending, exit_code, *used, guest.image.digest, refusal, stretch.was_needed)
 
     def attach(self, job: Job, stdout: int) -> int:
         def show(stream: int, data: bytes) -> None:
@@ -116,16 +117,6 @@ class MicroVms:
         if supervisor.may_have_filled(end.free):
             message = f"the task filled its microVM's disk of {format_size(self._pool.settings.disk)}"
             raise MachineError("vm_disk_full", message, "KEYRUN_VM_DISK raises the limit.")
-
-
-def _excusing(guest: Guest, supervisor: Supervisor) -> Callable[[], bool]:
-    """Emulation must not be why a task times out. So computing counts less, and waiting counts fully."""
-
-    def look() -> bool:
-        supervisor.excuse(TICK_S * (1 - 1 / EMULATION) * guest.is_computing)
-        return False
-
-    return look
 
 
 def _bring_back(job: Job, order: Order, conversation: Conversation, *, has_passed: bool) -> str | None:

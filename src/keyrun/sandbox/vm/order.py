@@ -38,6 +38,8 @@ class Order:
         self.workspace = self._overlaid(job.workspace.files, job.workspace.layers)
         toolchain = job.toolchain and self._mounted(job.toolchain)
         self._options = options.system_options(self._mounted(job.root), toolchain, job.memory)
+        # Or it would have half of the guest's memory, where a host has far more than a task.
+        self._options += ["--size", str(job.memory), "--tmpfs", "/dev/shm"] if job.memory else []
         self._options += ["--share-net"] * bool(job.network or job.listener)
         if job.network:
             self._options += ["--ro-bind", self._place("resolv.conf", _NAME_SERVER), "/etc/resolv.conf"]

@@ -13,6 +13,8 @@ SLOTS = tuple(f"in{number}" for number in range(19))
 TRANSLATIONS = 256 * MIB
 
 _PLACEHOLDER = 4 * TIB
+_FIRST_FREE_SLOT = 24
+"""Our own devices take those below, and the chipset takes 31. That leaves 56 functions."""
 
 
 class Shape(NamedTuple):
@@ -71,7 +73,7 @@ def command(host: Host, shape: Shape, fds: Descriptors) -> list[str]:
     if shape.has_network:
         words += f" -netdev user,id=net,ipv6=off -device virtio-net-{bus},netdev=net" + ",romfile=" * shape.is_full
     for number, address in enumerate(shape.devices):
-        place = f"addr=0x{0x1E + number // 8:x}.{number % 8},multifunction=on"
+        place = f"addr=0x{_FIRST_FREE_SLOT + number // 8:x}.{number % 8},multifunction=on,io-reserve=0"
         words += f" -device pcie-root-port,id=port{number},chassis={number + 1},{place}"
         words += f" -device vfio-pci,host={address},bus=port{number},rombar=0"
     if fds.snapshot is not None:

@@ -23,7 +23,7 @@ from keyrun.store.sealed import SealedFolders
 from keyrun.toolchains.host import host_platform
 
 _PROBE_S = 10
-_DOUBTED_S = 3600
+DOUBTED_S = 3600
 """A probe may have failed only because the host was busy."""
 _BOOT_S = 120
 _SNAPSHOTS = 16
@@ -49,6 +49,11 @@ class Starter:
             if self._host is None:
                 self._host = self._with(self._settings.accelerator or self._probed(image, cancel))
             return self._host
+
+    def reconsider(self, image: Image, cancel: threading.Event) -> None:
+        """For a process that outlasts a probe's answer. Guests go on being started meanwhile."""
+        if self._host and self._host.accelerator == "tcg" and not self._settings.accelerator:
+            self._host = self._with(self._probed(image, cancel))
 
     def start(self, image: Image, shape: qemu.Shape, cancel: threading.Event) -> Guest:
         host = self.host(image, cancel)
@@ -102,20 +107,23 @@ class Starter:
         path, identity = f"{self._folder}/probe", digest_of(canonical_json(self._identity()))
         with FileLock.take(f"{path}.lock"):
             known, _, why = read_file(path).partition(" ")
-            if known != identity or (why and os.stat(path).st_mtime < time.time() - _DOUBTED_S):
+            if known != identity or (why and os.stat(path).st_mtime < time.time() - DOUBTED_S):
                 why = self._why_not_kvm(image, cancel)
                 write_atomically(path, f"{identity} {why}".encode())
-        if why:
-            self.why_emulated = why
+        if why and why != self.why_emulated:
             self._observer.warning(f"microVMs are emulated, and so many times slower: {why}")
+        self.why_emulated = why
         return "tcg" if why else "kvm"
 
     def _why_not_kvm(self, image: Image, cancel: threading.Event) -> str:
         if not os.access("/dev/kvm", os.R_OK | os.W_OK):
             return "/dev/kvm is missing, or this user may not open it"
+        smallest = qemu.shape_for(1, 0)
         try:
-            self._started(image, qemu.shape_for(1, 0), self._with("kvm"), None, cancel, _PROBE_S).destroy()
+            self._started(image, smallest, self._with("kvm"), None, cancel, _PROBE_S).destroy()
         except GuestFailed as failure:
+            # If this fails too, the image is at fault, and nothing has been learnt about KVM.
+            self._started(image, smallest, self._with("tcg"), None, cancel, _BOOT_S).destroy()
             return f"no guest booted with KVM ({failure.why})"
         return ""
 

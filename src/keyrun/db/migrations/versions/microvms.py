@@ -25,7 +25,7 @@ def upgrade() -> None:
 
         ALTER TABLE jobs ADD COLUMN kvm INTEGER NOT NULL DEFAULT 0;
         ALTER TABLE jobs ADD COLUMN gpu TEXT NOT NULL DEFAULT '';
-        ALTER TABLE jobs ADD COLUMN lists_hosts INTEGER NOT NULL DEFAULT 1;
+        ALTER TABLE jobs ADD COLUMN names_hosts INTEGER NOT NULL DEFAULT 1;
         ALTER TABLE leases ADD COLUMN isolation TEXT NOT NULL DEFAULT 'namespaces';
         ALTER TABLE workers ADD COLUMN isolation TEXT NOT NULL DEFAULT 'namespaces';
         ALTER TABLE workers ADD COLUMN gpu TEXT NOT NULL DEFAULT '';

@@ -11,6 +11,15 @@ START = "/etc/keyrun/start"
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _READ_ONLY, _NO_SUID, _NO_DEVICES = 1, 2, 4
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
+_AS_ON_A_LARGE_HOST = {
+    "vm/overcommit_memory": 1,
+    "kernel/threads-max": 100_000,
+    "fs/file-max": 1 << 30,
+    "fs/inotify/max_user_watches": 1 << 20,
+    "user/max_inotify_watches": 1 << 20,
+    "fs/epoll/max_user_watches": 1 << 22,
+}
+"""The kernel sizes these by its memory, of which a guest has little more than its task. The cgroup sets the limit."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -25,7 +34,8 @@ def boot() -> int:
     ):
         mount(kind, target, kind, options)
     write(f"{CGROUPS}/cgroup.subtree_control", "+memory +pids")
-    write("/proc/sys/kernel/threads-max", "100000")
+    for name, value in _AS_ON_A_LARGE_HOST.items():
+        write(f"/proc/sys/{name}", str(value))
     write("/proc/self/oom_score_adj", "-1000")
     os.nice(-20)  # a busy task must not make its guest look wedged
     steps = ["ip link set lo up"]
