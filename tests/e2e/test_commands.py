@@ -8,7 +8,7 @@ import termios
 
 import pytest
 
-from tests.support.microvm import BOTH
+from tests.support.microvm import BOTH, SLOW_IN_A_GUEST
 from tests.support.repo import GATE, at_gate, finish, wait_until
 
 COMMANDS = ["run", "plan", "explain", "logs", "outputs", "repro", "runs list", "runs show", "lock", "doctor", "gc"]
@@ -104,7 +104,7 @@ def test_repro_opens_a_shell_on_a_terminal_of_its_own(repo):
     assert screen.close() == 5
 
 
-@BOTH
+@SLOW_IN_A_GUEST
 def test_repro_has_the_files_that_the_task_had_after_the_working_tree_moved_on(repo):
     repo.define(
         """

@@ -123,10 +123,10 @@ def test_a_task_that_waits_too_long_keeps_its_reports_and_one_that_computes_is_g
     [
         ("panic", "Kernel panic - not syncing: sysrq"),
         ("hang", "it has said nothing for 3 s"),
-        ("lie", "no sound account"),
+        pytest.param("lie", "no sound account", marks=pytest.mark.slow_guests),
         ("up", "it sent the path b'out/../"),
         ("link", "b'out/escaped', which was not asked for"),
-        ("endless", "not of the size that it announced"),
+        pytest.param("endless", "not of the size that it announced", marks=pytest.mark.slow_guests),
     ],
 )
 def test_a_guest_that_fails_or_breaks_the_protocol_is_tried_once_more_and_is_the_machines_fault(repo, trick, why):

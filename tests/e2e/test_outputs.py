@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.support.microvm import BOTH
+from tests.support.microvm import BOTH, SLOW_IN_A_GUEST
 
 
 def build(repo, script, outputs="['out']", status=0):
@@ -73,7 +73,7 @@ def test_outputs_are_never_written_through_a_link_that_leads_away(repo, tmp_path
         ("mkdir -p out/$(printf d/%.0s {1..1500})", "['out']", "BUILD", "more than 2048 bytes"),
     ],
 )
-@BOTH
+@SLOW_IN_A_GUEST
 def test_outputs_that_cannot_be_stored_fail_the_task(repo, script, outputs, kind, said):
     task = build(repo, script, outputs, status=1)
     assert (task["failure_kind"], said in task["message"]) == (kind, True)

@@ -143,7 +143,7 @@ def test_a_string_runs_under_strict_bash_and_a_list_as_it_is(repo):
     assert "not found" in report.task("absent")["message"]
 
 
-@BOTH
+@SLOW_IN_A_GUEST
 def test_only_direct_dependencies_outputs_appear_and_they_cover_committed_files(repo):
     repo.define(
         """
@@ -160,7 +160,7 @@ def test_only_direct_dependencies_outputs_appear_and_they_cover_committed_files(
     assert not (repo.path.parent / "file").exists()
 
 
-@BOTH
+@SLOW_IN_A_GUEST
 def test_dependencies_may_share_a_folder_but_not_disagree_on_a_file(repo):
     definitions = """
         [task(name = n, run = "mkdir d; echo %s > d/same; touch d/" + n, outputs = ["d"]) for n in ["a", "b"]]
@@ -308,14 +308,14 @@ def test_a_service_is_a_real_postgresql(locked):
         ("run = 'sleep 999', ready = 'echo nope; false', timeout = '1s'", "not ready after 1s. Its check said: nope"),
     ],
 )
-@BOTH
+@SLOW_IN_A_GUEST
 def test_a_service_that_never_gets_ready_fails_the_task(repo, service, said):
     repo.define(f"task(name='t', run='echo started', services=[service({service})])").run(status=1)
     assert said in repo.log("t")
     assert "started" not in repo.log("t")
 
 
-@BOTH
+@SLOW_IN_A_GUEST
 def test_git_true_is_always_the_same_one_commit_repository(locked):
     script = "git log --format='%H %s'; git ls-files; git status --short; git diff-index HEAD"
     locked.write({"src/a": "a\r\n", "src/.gitignore": "a\n", "hidden": ""}).git("add", "-f", "src/a")

@@ -37,7 +37,7 @@ def test_bazel_stores_over_grpc_too(repo, tmp_path):
     assert client.build(EXEC, repo.env(main, node="other")).restored
 
 
-@pytest.mark.parametrize("name", clients("gradle", "bazel"))
+@pytest.mark.parametrize("name", clients("gradle", "bazel", "actions-v1", "nx", "ccache"))
 def test_a_build_passes_whatever_goes_wrong_with_the_server(repo, tmp_path, name):
     client, main = CLIENTS[name](tmp_path / "client"), repo.token("protected")
     client.build(EXEC, repo.env(main))
