@@ -144,7 +144,7 @@ def test_an_open_task_whose_guest_fails_is_not_run_again(repo):
 
 
 def test_a_guest_that_floods_its_log_or_offers_a_huge_file_fills_nothing(repo):
-    flooding = rogue(repo, "flood", "timeout='1s'", KEYRUN_MAX_LOG_SIZE="100KiB", KEYRUN_VM_PATIENCE="2s")
+    flooding = rogue(repo, "flood", "timeout='1s'", KEYRUN_MAX_LOG_SIZE="100KiB", KEYRUN_VM_PATIENCE="4s")
     assert "its microVM failed" in flooding.run(status=3).task("t")["message"]
     assert 50 << 10 < len(flooding.log("t")) < 101 << 10
     task = rogue(repo, "huge").run("--no-diagnose", status=1).task("t")

@@ -24,6 +24,8 @@ MAX_TASKS = 10
 MAX_FILES = 5000
 MAX_SIZE = 128 * MIB
 _TIME_FACTOR, _LEAST_S, _MOST_S = 3, 20, 300
+_LEAST_IN_GUESTS_S = 120
+"""Each trial needs a guest of its own."""
 """Each task may take that many times its own duration, within these bounds. The last also bounds a whole run."""
 _MAX_REPORTED = 200
 
@@ -81,7 +83,8 @@ class Finder:
         named = undeclared.named_in(failure, outside)
         nearest = [outside[path] for path in _nearest_first(list(outside), named, manifest)[:MAX_FILES]]
         spare = sorted(session.sources.fitting(nearest, project.tree, MAX_SIZE))
-        allowance = min(self._deadline - time.monotonic(), max(_LEAST_S, _TIME_FACTOR * execution.duration_s))
+        least_s = _LEAST_IN_GUESTS_S if execution.vm_image else _LEAST_S
+        allowance = min(self._deadline - time.monotonic(), max(least_s, _TIME_FACTOR * execution.duration_s))
         session.observer.checking(task.name, "trying it with the files that it does not declare")
         search = Search(failure, spare, sorted(set(named) & {file.path for file in spare}), allowance)
         work = Work(manifest, project.environment(task), task.kind, project.tree)
