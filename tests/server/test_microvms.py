@@ -206,3 +206,23 @@ def test_the_own_worker_takes_a_fork_only_in_a_microvm_and_bad_images_are_rolled
             waiting = list(map(psutil.Process, wait_until(lambda: microvm.guests_of(site.servers[0].process), 0.2)))
             site.servers[0].stop(signal.SIGKILL)
             wait_until(lambda: all(not each.is_running() or each.status() == "zombie" for each in waiting))
+
+
+@pytest.mark.microvm
+@pytest.mark.slow_guests
+def test_a_worker_that_asks_for_microvms_runs_every_task_in_one_and_a_secret_reaches_it_masked(tmp_path):
+    starlark = """
+        task(name = "t", level = "open", secrets = ["KEY"], run = "echo $KEY ${#KEY}")
+        check("merged", tasks = ["t"], post_merge = True)
+    """
+    settings = {"vm": {"required": [], "keys": [microvm.key()]}, "worker": {"enabled": False}, "lease": "20s"}
+    with Site(tmp_path / "site", env={"KEYRUN_VM_ACCELERATOR": "tcg"}, **settings) as site:
+        project = site.project(tmp_path, starlark).watch()
+        project.keyrun("secret", "set", "KEY", "--task", "t", stdin=b"twelve-bytes")
+        site.add_worker("protected", "--isolation", "microvm")
+        project.using(**microvm.settings()).json("vm", "push", microvm.image())
+        run = project.verdict()
+        signed = site.api("GET", "/provenance", run=run["run"], task="t")["statement"]["predicate"]
+        assert (run["status"], signed["isolation"], signed["vm_image"]) == ("PASSED", "microvm", microvm.image().name)
+        log = site.api("GET", "/log", run=run["run"], task="t")["text"]
+        assert log.endswith(" 12\n") and "twelve" not in log

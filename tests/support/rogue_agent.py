@@ -18,8 +18,8 @@ class Rogue(agent.Agent):
             system.write("/proc/sysrq-trigger", "c")
         elif self.trick == "hang":
             time.sleep(9999)
-        while self.trick in ("flood", "stall"):
-            self.send(*((wire.OUTPUT, 1, b"flood\n" * 10_000) if self.trick == "flood" else (wire.PULSE,)))
+        while self.trick == "flood":
+            self.send(wire.OUTPUT, 1, b"flood\n" * 10_000)
             time.sleep(0.01)
         if self.trick == "lie":
             self.send(wire.ENDED, 0, b'{"exit_code": "0"}')

@@ -32,13 +32,13 @@ def main() -> NoReturn:
 def _dispatch(args: Sequence[str]) -> int:
     import click
 
-    from keyrun.cli import admin_commands, diagnose_commands, runner_commands, server_commands  # noqa: F401
+    from keyrun.cli import admin_commands, box_commands, diagnose_commands, runner_commands, server_commands  # noqa: F401
     from keyrun.cli.commands import keyrun
     from keyrun.cli.output import print_error
 
     if "runner" in args:  # no other command should pay for declaring these
         from keyrun.cli import machine_commands, placement_commands  # noqa: F401
-    if "vm" in args or "box" in args or "--help" in args or "-h" in args or not args:
+    if "vm" in args:
         from keyrun.cli import vm_commands  # noqa: F401
     if "cache" in args:
         from keyrun.cli import cache_commands  # noqa: F401

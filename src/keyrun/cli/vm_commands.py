@@ -1,17 +1,16 @@
-"""`keyrun vm` and `keyrun box`."""
+"""`keyrun vm`."""
 
-import os
-import sys
 from typing import TYPE_CHECKING
 
 import click
 
-from keyrun.cli.commands import json_option, keyrun, perform
+from keyrun.cli.box_commands import vm
+from keyrun.cli.commands import json_option, perform
 from keyrun.cli.place import ask, connected
 from keyrun.cli.text import table
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.plain import revive
-from keyrun.model.units import MIB, format_size
+from keyrun.model.units import format_size
 from keyrun.model.wording import counted
 
 if TYPE_CHECKING:
@@ -19,39 +18,6 @@ if TYPE_CHECKING:
     from keyrun.local.session import Session
     from keyrun.local.vm import Built, LocalImage, LocalImages
     from keyrun.remote.client import Client
-
-
-@keyrun.command()
-@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
-@click.option("--image", metavar="DIGEST", help="Default: the one that was built or pulled last.")
-@click.option("--cpus", type=click.IntRange(1, 255), default=1, show_default=True, metavar="N")
-@click.option("--memory", default="4GiB", show_default=True, metavar="SIZE")
-@click.option("--network", is_flag=True, help="Give it this machine's network.")
-@click.option("--empty", is_flag=True, help="Leave the working tree out.")
-@json_option
-def box(
-    command: tuple[str, ...], image: str | None, cpus: int, memory: str, network: bool, empty: bool, as_json: bool
-) -> int:
-    """Open a shell, or run COMMAND, in a microVM.
-
-    It has the image's own programs, and a copy of the working tree in /workspace. Nothing comes back.
-    The exit status is the command's own. With --json, its output goes to stderr.
-    """
-    from keyrun.local.box import Size, box
-    from keyrun.store.settings import size_setting
-
-    size, stdout = Size(cpus, size_setting("--memory", memory)), (sys.stderr if as_json else sys.stdout).fileno()
-    if size.memory < 16 * MIB:
-        raise click.UsageError("--memory must be 16MiB or more.")
-    os.environ.update({"KEYRUN_VM_IMAGE": image} if image else {})
-    return perform(
-        lambda s: box(s, command, size, stdout, network=network, is_empty=empty), as_json, lambda _: ""
-    ).exit_code
-
-
-@keyrun.group()
-def vm() -> None:
-    """Build microVM images, and roll them out to a server's workers."""
 
 
 @vm.command()

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from keyrun.execute.sandboxes import Sandboxes
 from keyrun.execute.workspace import Part, WorkspaceBuilder
@@ -14,14 +13,10 @@ from keyrun.model import contract
 from keyrun.model.errors import KeyrunError
 from keyrun.model.files import FOLDER
 from keyrun.model.task import Recipe
+from keyrun.plan.scheduler import Capacity
 from keyrun.sandbox.launcher import sandbox_owner
 from keyrun.sandbox.protocol import Job
 from keyrun.sandbox.vm.order import IMAGE_ROOT
-
-
-class Size(NamedTuple):
-    cpus: int
-    memory: int
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Box:
     exit_code: int
 
 
-def box(session: Session, command: Sequence[str], size: Size, stdout: int, *, network: bool, is_empty: bool) -> Box:
+def box(session: Session, command: Sequence[str], size: Capacity, stdout: int, *, network: bool, is_empty: bool) -> Box:
     """It starts with a copy of the working tree, and nothing comes back."""
     env = {**contract.ENV, "PATH": contract.SYSTEM_PATH, "TERM": os.environ.get("TERM", "xterm"), "PS1": "box:$PWD$ "}
     del env["CI"]

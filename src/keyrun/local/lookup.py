@@ -126,7 +126,7 @@ class Lookup:
             return Reason("trust", task.name, "it has passed only on the shared tier")
         if task.recipe.gpus and self._project.manifest(task, ()).environment.gpu == ANY_GPU:
             return Reason("uncached", "gpu", "its GPU's model and driver are not known; `keyrun lock --gpu` pins them")
-        if lapsed := self._lapsed(task, key):
+        if task.recipe.level == "declared" and (lapsed := self._lapsed(task, key)):
             return lapsed
         latest = self.latest.get(task.name)
         if latest and latest.key == key:
@@ -139,7 +139,7 @@ class Lookup:
             return Reason("failed_before", task.name, "only passes are reused")
         if self._store.results.look_up([key]):  # another run has made it since it missed
             return None
-        return Reason("evicted", task.name, "its result is no longer stored")
+        return self._lapsed(task, key) or Reason("evicted", task.name, "its result is no longer stored")
 
     def _lapsed(self, task: Task, key: Key) -> Reason | None:
         execution = self._store.results.latest_verdict(key)
