@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from keyrun.model import contract
-from keyrun.sandbox.vm import building, cpio, qemu
+from keyrun.sandbox.vm import building, cpio, qemu, template
 from keyrun.sandbox.vm.images import Images
 from keyrun.store.folders import remove_tree
 from keyrun.toolchains.host import host_platform
@@ -75,7 +75,9 @@ def until_said(repo, word):
 
 
 def main():
-    made_from = b"".join(Path(each).read_bytes() for each in (building.__file__, __file__)) + _TAKEN_OVER
+    made_from = (
+        b"".join(Path(each).read_bytes() for each in (building.__file__, template.__file__, __file__)) + _TAKEN_OVER
+    )
     stamp = FOLDER / hashlib.sha256(made_from).hexdigest()
     if stamp.exists() or not all(shutil.which(name, path=contract.SYSTEM_PATH) for name in PROGRAMS):
         return
@@ -97,6 +99,12 @@ def main():
                 os.link(f"{plain}/{part}", f"{staged}/{part}")
             Path(staged, "initramfs").write_bytes(Path(plain, "initramfs").read_bytes() + cpio.archive(files))
             (FOLDER / name).symlink_to(images.path(images.sign(staged, about.platform, about.suite, about.packages)))
+    (FOLDER / "home-pools/vm").mkdir(parents=True)
+    shutil.copy(f"{built.folder}/signing.key", FOLDER / "home-pools/vm")
+    subprocess.run(
+        [*KEYRUN, "vm", "build", "--for-pools"], env=env | {"KEYRUN_HOME": str(FOLDER / "home-pools")}, check=True
+    )
+    (FOLDER / "pools").symlink_to(Images(str(FOLDER / "home-pools")).find(None))
     stamp.touch()
 
 

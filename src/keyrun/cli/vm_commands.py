@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 @vm.command()
 @click.option("--template", metavar="FILE", help="Packages and files to add, in TOML.")
 @click.option("--platform", type=click.Choice(list(CONDA_SUBDIRS)), help="Default: this machine's.")
+@click.option("--for-pools", is_flag=True, help="Add Docker, git, sudo and what else runner pools need.")
 @json_option
-def build(template: str | None, platform: str | None, as_json: bool) -> None:
+def build(template: str | None, platform: str | None, for_pools: bool, as_json: bool) -> None:
     """Make a kernel, an initramfs and a root from Debian's packages, and sign them."""
     from keyrun.local.vm import build
 
@@ -32,7 +33,7 @@ def build(template: str | None, platform: str | None, as_json: bool) -> None:
         following = "Try `keyrun box` or `keyrun run --isolation microvm`. `keyrun vm push` gives it to a server."
         return f"Built {_described(built)}.\nSigned with the key {built.key}.\n{following}"
 
-    perform(lambda session: build(session, template, platform), as_json, said)
+    perform(lambda session: build(session, template, platform, for_pools=for_pools), as_json, said)
 
 
 @vm.command("list")

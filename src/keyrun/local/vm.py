@@ -14,7 +14,7 @@ from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.vm.building import Builder
 from keyrun.sandbox.vm.images import Images
 from keyrun.sandbox.vm.settings import read_vm_settings
-from keyrun.sandbox.vm.template import Template, read_template
+from keyrun.sandbox.vm.template import FOR_POOLS, Template, read_template
 from keyrun.toolchains.host import host_platform
 
 
@@ -46,8 +46,9 @@ def images_of(session: Session) -> Images:
     return Images(session.store.settings.home, read_vm_settings().keys)
 
 
-def build(session: Session, template_path: str | None, platform: str | None) -> Built:
+def build(session: Session, template_path: str | None, platform: str | None, *, for_pools: bool) -> Built:
     template = read_template(os.path.join(session.folder, template_path)) if template_path else Template()
+    template = template._replace(packages=template.packages + FOR_POOLS * for_pools)
     images, platform, activity = images_of(session), platform or host_platform(), "building a microVM image"
     with (
         closing(Sandboxes(session.store, session.observer, session.cancel)) as sandboxes,

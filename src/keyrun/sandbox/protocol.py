@@ -82,6 +82,8 @@ class Job:
     gpu_kind: str = ""
     suspect_image: str | None = None
     """The microVM image on which this job's guest has just failed."""
+    owns_guest: bool = False
+    """For a microVM: the command is root there, with every device and a root that it may change."""
 
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127

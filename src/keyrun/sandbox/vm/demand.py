@@ -24,7 +24,7 @@ class Demand:
         recent = ((shape, times[bisect_left(times, now - MEMORY_S) :]) for shape, times in self._claims.items())
         self._claims = {shape: times for shape, times in recent if times}
         busiest = sorted(self._claims.items(), key=lambda each: -len(each[1]))
-        bursts = Counter({shape: _largest_burst(times) for shape, times in busiest if len(times) > 1})
+        bursts = Counter({shape: largest_burst(times) for shape, times in busiest if len(times) > 1})
         bursts[self._usual] = max(bursts[self._usual], self._least - (bursts.total() - bursts[self._usual]))
         chosen, room = Counter[Shape](), self._memory - memory_in_use
         for turn in range(min(self._most, max(bursts.values()))):
@@ -35,5 +35,5 @@ class Demand:
         return chosen
 
 
-def _largest_burst(times: list[float]) -> int:
+def largest_burst(times: list[float]) -> int:
     return max(position + 1 - bisect_left(times, at - BURST_S) for position, at in enumerate(times))

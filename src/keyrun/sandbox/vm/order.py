@@ -21,6 +21,8 @@ GUEST_DRIVER = "/opt/nvidia"
 
 _MOUNTS = "/run/keyrun"
 _SCRATCH = f"{_MOUNTS}/{qemu.SCRATCH}"
+_CONTAINERS = "/var/lib/docker"
+"""Docker's overlays cannot lie on another."""
 _NAME_SERVER = b"nameserver 10.0.2.3\n"
 _MOST_FILES = 1 << 20
 _NESTING = "busybox modprobe $(grep -qw vmx /proc/cpuinfo && echo kvm_intel || echo kvm_amd); chmod 666 /dev/kvm"
@@ -36,8 +38,33 @@ class Order:
         self._mounts = [(f"/dev/slots/{qemu.SCRATCH}", _SCRATCH, "ext4", "noinit_itable,noblock_validity")]
         self._steps: list[tuple[list[str], str]] = []
         self.workspace = self._overlaid(job.workspace.files, job.workspace.layers)
+        self._options: list[str] = []
+        self._machine = self._whole_machine() if job.owns_guest else None
+        if not self._machine:
+            self._confine()
+
+    def _whole_machine(self) -> dict[str, Any]:
+        job = self._job
+        upper, containers = (options.make_owned(f"{job.workspace.folder}/{name}") for name in ("root", "containers"))
+        binds = [(path, path) for path in ("/dev", "/proc", "/sys")]
+        binds += [(self.workspace, contract.WORKSPACE), (self.on_scratch(containers), _CONTAINERS)]
+        binds += [(self._overlaid(each.source, filter(None, [each.layer])), each.target) for each in job.mounts]
+        binds += [(GUEST_DRIVER, DRIVER_FILES)] * bool(job.gpus)
+        self._devices()
+        if job.listener:  # on an address that containers reach too
+            self._steps.append((["/bin/busybox", "ip", "address", "add", f"{job.listener.host}/32", "dev", "lo"], ""))
+        env = {**(with_driver(job.env) if job.gpus else job.env), **job.secrets}
+        return {
+            "root": self._overlaid(upper, [job.root]),
+            "binds": binds,
+            "workdir": as_bytes(f"{contract.WORKSPACE}/{job.workdir}"),
+            "env": [(as_bytes(name), as_bytes(value)) for name, value in env.items()],
+        }
+
+    def _confine(self) -> None:
+        job = self._job
         toolchain = job.toolchain and self._mounted(job.toolchain)
-        self._options = options.system_options(self._mounted(job.root), toolchain, job.memory)
+        self._options += options.system_options(self._mounted(job.root), toolchain, job.memory)
         # Or it would have half of the guest's memory, where a host has far more than a task.
         self._options += ["--size", str(job.memory), "--tmpfs", "/dev/shm"] if job.memory else []
         self._options += ["--share-net"] * bool(job.network or job.listener)
@@ -58,6 +85,8 @@ class Order:
         argv = ["/usr/bin/bwrap", "--json-status-fd", str(STATUS_FD), *options.ISOLATION]
         argv += ["--new-session"] * (terminal is None) + self._options
         limits = {"pids.max": contract.MAX_PROCESSES, "memory.max": job.memory or "max", "memory.oom.group": 1}
+        if self._machine:
+            argv, limits = list(job.argv), {"memory.max": limits["memory.max"]}
         hard = {resource.RLIMIT_NOFILE: _MOST_FILES}
         rlimits = [(limit, soft, hard.get(limit, resource.RLIM_INFINITY)) for limit, soft in RLIMITS.values()]
         return {
@@ -70,6 +99,7 @@ class Order:
             "limits": limits,
             "rlimits": [*rlimits, (resource.RLIMIT_NPROC, resource.RLIM_INFINITY, resource.RLIM_INFINITY)],
             "user": (contract.UID, contract.UID),
+            "machine": self._machine,
             "is_attached": is_attached,
             "terminal": terminal,
             "argv": list(map(as_bytes, argv)),

@@ -100,5 +100,6 @@ def _machine(host: Host, shape: Shape) -> str:
 def _processor(host: Host, shape: Shape) -> str:
     if host.platform == "linux/arm64":
         return "host" if host.accelerator == "kvm" else "max,pauth=off,sve=off"
-    model = "host" if host.accelerator == "kvm" else "max,la57=off"
+    # With SMAP, QEMU before 9.1 makes the kernel panic when a program returns by IRET, as .NET does.
+    model = "host" if host.accelerator == "kvm" else "max,la57=off,smap=off"
     return model if shape.nests else f"{model},vmx=off,svm=off"

@@ -16,6 +16,12 @@ _PATTERNS = {
     "start": (r"(?s)[^\0]*", "a shell script"),
 }
 
+FOR_POOLS = (
+    *("docker.io", "iptables", "kmod", "netbase", "sudo", "util-linux", "procps", "git", "git-lfs", "curl", "jq"),
+    *("unzip", "xz-utils", "zstd", "libssl-dev", "libstdc++6", "zlib1g", "python3"),
+)
+"""What runners and common actions need. libssl-dev brings the library, whose own name changes with the release."""
+
 
 class Template(NamedTuple):
     suite: str = "bookworm"

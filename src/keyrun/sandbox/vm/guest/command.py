@@ -26,6 +26,7 @@ class Command:
         os.mkdir(_GROUP)
         for name, value in order["limits"].items():
             system.write(f"{_GROUP}/{name}", str(value))
+        self._has_bubblewrap = not order["machine"]
         self.input: socket.socket | None = None
         self.terminal: int | None = None
         self.outputs: dict[int, int] = {}
@@ -59,10 +60,11 @@ class Command:
         return False
 
     def finish(self) -> "dict[str, Any]":
-        os.waitpid(self.pid, 0)
+        own = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         os.close(self.exited)
         with open(self._status, "rb") as status:
-            codes = [json.loads(line).get("exit-code") for line in status]
+            codes = [own if own >= 0 else 128 - own]
+            codes = [json.loads(line).get("exit-code") for line in status] if self._has_bubblewrap else codes
         events = system.read(f"{_GROUP}/memory.events") + "forks_" + system.read(f"{_GROUP}/pids.events")
         counts = dict(map(str.split, events.splitlines()))
         peak = int(system.read(f"{_GROUP}/memory.peak"))
@@ -107,8 +109,15 @@ class Command:
             resource.setrlimit(limit, tuple(values))
         for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored, signal.SIG_DFL)
-        uid, gid = order["user"]
-        os.setgid(gid)
-        os.setuid(uid)
         os.umask(0o022)
-        os.execve(order["argv"][0], [word.encode("latin-1") for word in order["argv"]], {})
+        env = {}
+        if machine := order["machine"]:
+            os.close(STATUS_FD)
+            system.enter(machine["root"], machine["binds"])
+            os.chdir(machine["workdir"].encode("latin-1"))
+            env = {name.encode("latin-1"): value.encode("latin-1") for name, value in machine["env"]}
+        else:
+            uid, gid = order["user"]
+            os.setgid(gid)
+            os.setuid(uid)
+        os.execve(order["argv"][0], [word.encode("latin-1") for word in order["argv"]], env)

@@ -10,6 +10,8 @@ CGROUPS = "/sys/fs/cgroup"
 START = "/etc/keyrun/start"
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _READ_ONLY, _NO_SUID, _NO_DEVICES = 1, 2, 4
+_BIND, _RECURSIVE, _PRIVATE, _SHARED = 0x1000, 0x4000, 0x40000, 0x100000
+_NEW_MOUNTS, _DETACH = 0x20000, 2
 _ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
 _AS_ON_A_LARGE_HOST = {
     "vm/overcommit_memory": 1,
@@ -66,9 +68,31 @@ def mount(source: str, target: str, kind: str, options: str) -> None:
     os.makedirs(target, exist_ok=True)
     if kind == "overlay":
         os.mkdir(options.rpartition("workdir=")[2])
-    flags = _READ_ONLY | _NO_SUID | _NO_DEVICES if kind == "erofs" else 0
-    if _libc.mount(*map(os.fsencode, (source, target, kind)), ctypes.c_ulong(flags), os.fsencode(options)):
-        raise OSError(ctypes.get_errno(), f"mounting {target}: {os.strerror(ctypes.get_errno())}")
+    _mount(source, target, kind, _READ_ONLY | _NO_SUID | _NO_DEVICES if kind == "erofs" else 0, options)
+
+
+def enter(root: str, binds: list[list[str]]) -> None:
+    """Docker cannot start a container below a chroot, so this is a real change of root."""
+    _checked(_libc.unshare(_NEW_MOUNTS), "a mount namespace")
+    _mount("", "/", "", _RECURSIVE | _PRIVATE)
+    for source, target in binds:
+        os.makedirs(root + target, exist_ok=True)
+        _mount(source, root + target, "", _RECURSIVE | _BIND)
+    mount("run", f"{root}/run", "tmpfs", "mode=755")
+    os.chdir(root)
+    _checked(_libc.pivot_root(b".", b"."), "the new root")
+    _checked(_libc.umount2(b".", _DETACH), "the old root")
+    _mount("", "/", "", _RECURSIVE | _SHARED)
+
+
+def _mount(source: str, target: str, kind: str, flags: int, options: str = "") -> None:
+    names = map(os.fsencode, (source, target, kind))
+    _checked(_libc.mount(*names, ctypes.c_ulong(flags), os.fsencode(options)), f"mounting {target}")
+
+
+def _checked(status: int, what: str) -> None:
+    if status:
+        raise OSError(ctypes.get_errno(), f"{what}: {os.strerror(ctypes.get_errno())}")
 
 
 def run(*argv: str) -> str:
