@@ -166,7 +166,7 @@ def read_job(body: object) -> Job:
         runner_group=fields.text(body, "runner_group_name"),
         check_run=int(check_run) if check_run.isdecimal() and len(check_run) < 19 else number,
         last_attempt=_attempt(body),
-        labels=tuple(fields.text({"label": each}, "label") for each in fields.optional(body, "labels", list) or ()),
+        labels=fields.texts(body, "labels"),
         steps=tuple(map(_step, fields.optional(body, "steps", list) or ())),
     )
 

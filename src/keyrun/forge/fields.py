@@ -72,6 +72,10 @@ def text(body: object, path: str) -> str:
     return (value if value.isprintable() else " ".join(block(value, 4 * _MAX_TEXT).split()))[:_MAX_TEXT]
 
 
+def texts(body: object, path: str) -> tuple[str, ...]:
+    return tuple(text({"item": each}, "item") for each in optional(body, path, list) or ())
+
+
 def moment(body: object, path: str) -> float | None:
     """In seconds since 1970."""
     if (value := optional(body, path, str)) is None:

@@ -6,43 +6,43 @@ from keyrun.forge.protocol import PullRequest, Report
 from keyrun.forge.statuses import status_of
 from keyrun.model.ids import GitId
 
-_EVENTS = ["push", "delete", "pull_request", "pull_request_sync"]
+_EVENTS = ["push", "delete", "pull_request", "pull_request_sync", "workflow_job"]
 _READ = "read:repository"
 
 
 class Gitea:
     def __init__(self, api_url: str, slug: str, token: str) -> None:
         self._token = token
-        self._api = Api(api_url, Token(api_url, token))
+        self.api = Api(api_url, Token(api_url, token))
         self._path = f"/repos/{slug}"
 
     def git_credentials(self) -> tuple[str, str]:
         return "keyrun", self._token  # with a token, the name is ignored
 
     def open_pull_requests(self) -> list[PullRequest]:
-        pulls = self._api.pages(f"{self._path}/pulls?state=open&sort=oldest&limit=50", _read_pull, needs=_READ)
+        pulls = self.api.pages(f"{self._path}/pulls?state=open&sort=oldest&limit=50", _read_pull, needs=_READ)
         return list({pull.number: pull for pull in pulls if pull}.values())
 
     def pull_request(self, number: int) -> PullRequest | None:
-        return self._api.find(f"{self._path}/pulls/{number}", _read_pull, needs=_READ)
+        return self.api.find(f"{self._path}/pulls/{number}", _read_pull, needs=_READ)
 
     def post(self, commit: GitId, report: Report, earlier: str | None) -> str | None:
         needs = "write:repository, as a user who may push"
-        self._api.write("POST", f"{self._path}/statuses/{commit}", status_of(report), needs=needs)
+        self.api.write("POST", f"{self._path}/statuses/{commit}", status_of(report), needs=needs)
         return None
 
     def ensure_webhook(self, url: str, secret: str) -> None:
         path, needs = f"{self._path}/hooks", "write:repository, as an admin of the repository"
-        hooks = self._api.numbered_pages(f"{path}?limit=50", _read_hook, needs=needs)
+        hooks = self.api.numbered_pages(f"{path}?limit=50", _read_hook, needs=needs)
         # Editing a hook leaves its secret as it was. The new one is made first, so that no event is missed.
         config = {"url": url, "content_type": "json", "secret": secret}
         hook = {"type": "gitea", "active": True, "events": _EVENTS, "config": config}
-        self._api.write("POST", path, hook, needs=needs)
+        self.api.write("POST", path, hook, needs=needs)
         for number in {number for address, number in hooks if address == url}:
-            self._api.write("DELETE", f"{path}/{number}", None, needs=needs)
+            self.api.write("DELETE", f"{path}/{number}", None, needs=needs)
 
     def close(self) -> None:
-        self._api.close()
+        self.api.close()
 
 
 def _read_pull(body: object) -> PullRequest | None:

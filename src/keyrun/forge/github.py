@@ -9,7 +9,7 @@ from keyrun.forge.protocol import PullRequest, Report
 from keyrun.forge.statuses import status_of
 from keyrun.model.ids import GitId
 
-_EVENTS = ["push", "pull_request", "merge_group"]
+_EVENTS = ["push", "pull_request", "merge_group", "workflow_job"]
 _READ_PULLS = "Pull requests (read)"
 
 
@@ -17,10 +17,10 @@ class GitHub:
     def __init__(self, api_url: str, slug: str, access: App | str) -> None:
         self._installation = None if isinstance(access, str) else Installation(access, slug)
         self._credentials = self._installation or Token(api_url, str(access), quotas_of(api_url))
-        self._api = Api(api_url, self._credentials)
-        self._check_runs = None if isinstance(access, str) else CheckRuns(self._api, slug, access.app_id)
+        self.api = Api(api_url, self._credentials)
+        self._check_runs = None if isinstance(access, str) else CheckRuns(self.api, slug, access.app_id)
         self._path = f"/repos/{slug}"
-        self.actions = Actions(self._api, api_url, slug)
+        self.actions = Actions(self.api, api_url, slug)
 
     def git_credentials(self) -> tuple[str, str]:
         return "x-access-token", self._credentials.current().token or ""
@@ -28,15 +28,15 @@ class GitHub:
     def open_pull_requests(self) -> list[PullRequest]:
         # Oldest first, so that a new pull request changes only the last page's ETag.
         path = f"{self._path}/pulls?state=open&sort=created&direction=asc&per_page=100"
-        return list({pull.number: pull for pull in self._api.pages(path, _read_pull, needs=_READ_PULLS)}.values())
+        return list({pull.number: pull for pull in self.api.pages(path, _read_pull, needs=_READ_PULLS)}.values())
 
     def pull_request(self, number: int) -> PullRequest | None:
-        return self._api.find(f"{self._path}/pulls/{number}", _read_pull, needs=_READ_PULLS)
+        return self.api.find(f"{self._path}/pulls/{number}", _read_pull, needs=_READ_PULLS)
 
     def post(self, commit: GitId, report: Report, earlier: str | None) -> str | None:
         if self._check_runs:
             return self._check_runs.post(commit, report, earlier)
-        self._api.write("POST", f"{self._path}/statuses/{commit}", status_of(report), needs="Commit statuses (write)")
+        self.api.write("POST", f"{self._path}/statuses/{commit}", status_of(report), needs="Commit statuses (write)")
         return None
 
     def ensure_webhook(self, url: str, secret: str) -> None:
@@ -45,13 +45,13 @@ class GitHub:
         path, needs = f"{self._path}/hooks", "Webhooks (write), as an admin of the repository"
         config = {"url": url, "content_type": "json", "secret": secret, "insecure_ssl": "0"}
         hook = {"active": True, "events": _EVENTS, "config": config}
-        if number := dict(self._api.pages(f"{path}?per_page=100", _read_hook, needs=needs)).get(url):
-            self._api.write("PATCH", f"{path}/{number}", hook, needs=needs)
+        if number := dict(self.api.pages(f"{path}?per_page=100", _read_hook, needs=needs)).get(url):
+            self.api.write("PATCH", f"{path}/{number}", hook, needs=needs)
         else:
-            self._api.write("POST", path, {"name": "web", **hook}, needs=needs)
+            self.api.write("POST", path, {"name": "web", **hook}, needs=needs)
 
     def close(self) -> None:
-        self._api.close()
+        self.api.close()
         if self._installation:
             self._installation.close()
 

@@ -16,7 +16,7 @@ from keyrun.forge.protocol import ForgeError
 
 _PERMISSIONS = dict.fromkeys(("actions", "checks"), "write")
 _PERMISSIONS |= dict.fromkeys(("administration", "contents", "merge_queues", "metadata", "pull_requests"), "read")
-_EVENTS = ["push", "pull_request", "merge_group", "check_run", "check_suite"]
+_EVENTS = ["push", "pull_request", "merge_group", "check_run", "check_suite", "workflow_job"]
 _MAX_NAME = 34
 _RENEW_EARLY_S = 600  # a long fetch must not outlive the token that it began with
 _TOKEN = re.compile(r"[!-~]+")
@@ -42,7 +42,7 @@ class Created(NamedTuple):
         return f"Created({self.app_id}, {self.slug!r})"
 
 
-def manifest(name: str, server_url: str) -> dict[str, Any]:
+def manifest(name: str, server_url: str, *, for_pools: bool = False) -> dict[str, Any]:
     server_url = server_url.rstrip("/")
     return {
         "name": name[:_MAX_NAME],
@@ -50,7 +50,7 @@ def manifest(name: str, server_url: str) -> dict[str, Any]:
         "hook_attributes": {"url": f"{server_url}/api/v1/hooks/github", "active": True},
         "redirect_url": f"{server_url}/api/v1/github/app/callback",
         "public": False,
-        "default_permissions": dict(_PERMISSIONS),
+        "default_permissions": _PERMISSIONS | ({"administration": "write"} if for_pools else {}),
         "default_events": list(_EVENTS),
     }
 

@@ -14,7 +14,7 @@ import httpx
 
 from keyrun.egress.settings.trust import upstream_context
 from keyrun.forge import fields, texts
-from keyrun.forge.limits import Limiter, Quota, limiter_for, rate_limited
+from keyrun.forge.limits import REGISTRATION, Limiter, Quota, limiter_for, rate_limited
 from keyrun.forge.protocol import ForgeError
 
 T = TypeVar("T")
@@ -93,7 +93,8 @@ class Api:
     is what is remembered under the ETag. So it must depend on nothing else, and one path must have one reader.
     """
 
-    def __init__(self, url: str, credentials: Credentials, timeout_s: float = 20) -> None:
+    def __init__(self, url: str, credentials: Credentials, timeout_s: float = 20, scheme: str = "Bearer") -> None:
+        self._scheme = scheme
         self._base = url.rstrip("/")
         self._credentials = credentials
         self._timeout_s = timeout_s
@@ -183,11 +184,13 @@ class Api:
                 raise self._malformed("its link to the next page is not a URL") from None
         raise self._malformed("its pages do not end")
 
-    def numbered_pages(self, path: str, read: Callable[[object], T], *, needs: str) -> list[T]:
+    def numbered_pages(
+        self, path: str, read: Callable[[object], T], *, needs: str, within: str | None = None
+    ) -> list[T]:
         """For a list that does not link to its next page. `path` has a query already."""
         items: list[T] = []
         for number in range(1, MAX_PAGES):
-            if not (page := self.pages(f"{path}&page={number}", read, needs=needs)):
+            if not (page := self.pages(f"{path}&page={number}", read, needs=needs, within=within)):
                 return items
             items += page
         raise self._malformed("its pages do not end")
@@ -195,8 +198,16 @@ class Api:
     def write(self, method: str, path: str, body: Mapping[str, Any] | None, *, needs: str) -> None:
         self._call(method, httpx.URL(self._base + path), body, {}, needs)
 
-    def create(self, path: str, body: Mapping[str, Any] | None, read: Callable[[object], T], *, needs: str) -> T:
-        return self._read(self._call("POST", httpx.URL(self._base + path), body, {}, needs), read)
+    def create(
+        self,
+        path: str,
+        body: Mapping[str, Any] | None,
+        read: Callable[[object], T],
+        *,
+        needs: str,
+        method: str = "POST",
+    ) -> T:
+        return self._read(self._call(method, httpx.URL(self._base + path), body, {}, needs), read)
 
     def probe(self, path: str) -> Answer:
         """One request with no credential, whose answer is not judged."""
@@ -285,9 +296,9 @@ class Api:
         moves: tuple[int, ...],
     ) -> Answer:
         """A renamed repository redirects. Any other redirect is left for the caller to report."""
-        credential.limiter.admit(method)
+        credential.limiter.admit(REGISTRATION if url.path.endswith("/generate-jitconfig") else method)
         if credential.token:
-            headers = headers | {"authorization": f"Bearer {credential.token}"}
+            headers = headers | {"authorization": f"{self._scheme} {credential.token}"}
         for _ in range(_MAX_REDIRECTS + 1):
             answer = self._exchange(method, url, body, headers)
             if answer.status not in moves or "location" not in answer.headers:

@@ -17,7 +17,9 @@ class Quota(NamedTuple):
     window_s: float
 
 
-GITHUB_QUOTAS = (Quota(("POST",), 80, 60), Quota(("POST",), 500, 3600), Quota(("POST", "PATCH"), 180, 60))
+REGISTRATION = "registration"
+"""Counted in place of POST for a runner's: GitHub allows 1,500 of those in five minutes."""
+GITHUB_QUOTAS = (Quota(("POST",), 80, 60), Quota(("POST",), 500, 3600), Quota(("POST", "PATCH", REGISTRATION), 180, 60))
 """GitHub's secondary limits: two on creating content, and 900 points a minute at 5 for a write."""
 
 

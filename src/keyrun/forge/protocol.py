@@ -53,7 +53,7 @@ class Report(NamedTuple):
 class Event(NamedTuple):
     """A verified webhook. It only says where to look: the state is read from the forge."""
 
-    kind: Literal["push", "pull_request", "merge_group", "rerun"]
+    kind: Literal["push", "pull_request", "merge_group", "rerun", "job"]
     repository: str
     """OWNER/NAME."""
     sender: str
@@ -63,6 +63,8 @@ class Event(NamedTuple):
     pull_request: int | None = None
     context: str | None = None
     """For `rerun`: the check that was asked for again, or None for all of the commit's."""
+    run: int | None = None
+    """For `job`: its run. Only jobs that name one of keyrun's labels are of interest."""
 
 
 class Forge(Protocol):

@@ -19,6 +19,7 @@ _ACTIONS = {
     "merge_group": {"checks_requested", "destroyed"},
     "check_run": {"rerequested"},
     "check_suite": {"rerequested"},
+    "workflow_job": {"queued", "completed"},
 }
 _SLUG = re.compile(r"[^/\s]+/[^/\s]+")
 _SHORT_REF = re.compile(r"[^ ~^:?*\[\\]+")
@@ -60,7 +61,7 @@ def _unwrapped(body: bytes) -> bytes:
     return unquote_to_bytes(body.removeprefix(b"payload=").partition(b"&")[0].replace(b"+", b" "))
 
 
-def _read(name: str, payload: object) -> Event:
+def _read(name: str, payload: object) -> Event | None:
     origin = fields.name(payload, "repository.full_name", _SLUG), *fields.account(payload, "sender")
     match name:
         case "push":
@@ -76,6 +77,10 @@ def _read(name: str, payload: object) -> Event:
         case "check_run" | "check_suite":
             context = fields.name(payload, "check_run.name") if name == "check_run" else None
             return Event("rerun", *origin, commit=fields.commit(payload, f"{name}.head_sha"), context=context)
+        case "workflow_job":
+            labels = fields.optional(payload, f"{name}.labels", list) or ()
+            is_ours = any(str(label).lower().startswith("keyrun-") for label in labels)
+            return Event("job", *origin, run=fields.number(payload, f"{name}.run_id")) if is_ours else None
         case _:
             path = "pull_request.head.sha"
             head = fields.commit(payload, path) if fields.optional(payload, path, str) else None

@@ -1,0 +1,149 @@
+"""One pipeline's jobs in one Buildkite queue, through the Stacks API. Each agent is started for one job."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from urllib.parse import urlencode
+
+from keyrun.egress.addresses import origin_of
+from keyrun.forge import fields
+from keyrun.forge.clients import split_url
+from keyrun.forge.http import Api, Token
+from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.protocol import (
+    Conclusion,
+    JobState,
+    Mark,
+    Registered,
+    Rerun,
+    Seen,
+    Trigger,
+    accounts_of,
+    trailers_of,
+)
+
+_NEEDS = "an agent token of the queue's cluster"
+_RESERVED_S = 900
+_MOST = 1000
+_QUEUED = ("scheduled", "reserved")
+_ENDINGS: dict[str, Conclusion] = {"finished": "unknown", "timed_out": "failed", "expired": "expired"}
+_ENDINGS |= dict.fromkeys(("canceled", "skipped", "broken"), "canceled")
+_EVENTS = {"webhook": "push", "schedule": "schedule"}
+_UUID = re.compile(r"[0-9a-f-]{36}")
+
+
+class BuildkiteQueue:
+    binds = True
+
+    def __init__(self, api_url: str, pipeline: str, queue: str, token: str) -> None:
+        self._api, self._url = Api(api_url, Token(api_url, token), scheme="Token"), api_url
+        self._pipeline, self._queue = pipeline, queue
+        self.hosts: tuple[str, ...] = (origin_of(api_url).authority,)
+
+    def active(self, labels: Collection[str]) -> list[Seen]:
+        """Only those that are queued."""
+        found: list[Seen] = []
+        cursor: str | None = ""
+        while cursor is not None and len(found) < 100 * _MOST:
+            query = {"queue_key": self._queue, "limit": _MOST} | ({"after": cursor} if cursor else {})
+            page, following = self._api.get(
+                f"{self._stack}/scheduled-jobs?{urlencode(query)}", self._page, needs=_NEEDS
+            )
+            found, cursor = found + page, None if following == cursor else following
+        return found
+
+    def of_run(self, run: str) -> list[Seen]:
+        return []
+
+    def job(self, job: str, run: str) -> Seen | None:
+        def read(body: object) -> str:
+            return fields.text(body, f"states.{job}")
+
+        if not (said := self._api.create(f"{self._stack}/jobs/get-states", {"job_uuids": [job]}, read, needs=_NEEDS)):
+            return None
+        state: JobState = "queued" if said in _QUEUED else "ended" if said in _ENDINGS else "running"
+        return Seen(job, run, "", (), state, conclusion=_ENDINGS.get(said))
+
+    def trigger(self, job: Seen, is_protected: Callable[[str], bool]) -> Trigger:
+        def read(body: object) -> Trigger:
+            def said(name: str) -> str:
+                return fields.text(body, f"env.BUILDKITE_{name}")
+
+            event, branch, number = _EVENTS.get(said("SOURCE"), said("SOURCE")), said("BRANCH"), said("PULL_REQUEST")
+            ref, is_fork = f"refs/tags/{said('TAG')}" if said("TAG") else f"refs/heads/{branch}", False
+            if number not in ("", "false"):
+                theirs, ours = (split_url(said(name).lower()) for name in ("PULL_REQUEST_REPO", "REPO"))
+                event, ref, is_fork = "pull_request", f"refs/pull/{number}/merge", not theirs or theirs != ours
+            people = accounts_of(*((said(f"BUILD_{who}"), False) for who in ("CREATOR", "AUTHOR", "AUTHOR_EMAIL")))
+            trailers = trailers_of(fields.optional(body, "env.BUILDKITE_MESSAGE", str) or "")
+            return Trigger(event, ref, branch, said("COMMIT"), self._pipeline, is_fork, *people, *trailers)
+
+        return self._api.get(f"{self._stack}/jobs/{job.id}", read, needs=_NEEDS)
+
+    def register(self, name: str, label: str, job: str | None) -> Registered:
+        """The agent gets a token that is good for this job alone."""
+
+        def read(body: object) -> list[str]:
+            issued = fields.optional(body, "job_acquisition_tokens", list) or ()
+            return [fields.name(each, "job_acquisition_token") for each in issued]
+
+        tokens, path = [], f"{self._stack}/scheduled-jobs/batch-reserve"
+        wanted = {"job_uuids": [job], "reservation_expiry_seconds": _RESERVED_S}
+        if job and self._api.create(path, wanted, lambda b: fields.texts(b, "reserved"), needs=_NEEDS, method="PUT"):
+            tokens = self._api.create(f"{self._stack}/job-acquisition-tokens", {"job_uuids": [job]}, read, needs=_NEEDS)
+        if not (job and tokens):
+            raise ForgeError("job_unavailable", "Buildkite did not let the job be reserved", "It is tried again.")
+        return Registered(name, {"token": tokens[0], "job": job, "url": self._url, "queue": self._queue})
+
+    def taken_by(self, runner: str, hint: str, job: tuple[str, str] | None) -> Seen | None:
+        return self.job(*job) if job else None
+
+    def registrations(self) -> Mapping[str, str]:
+        return {}
+
+    def deregister(self, runner: str) -> bool:
+        return True
+
+    def turn_away(self, job: str, why: str) -> None:
+        self._api.write("POST", f"{self._stack}/jobs/{job}/finish", {"exit_status": 1, "detail": why}, needs=_NEEDS)
+
+    def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
+        return "impossible"
+
+    def mark(self, mark: Mark, earlier: str | None) -> str | None:
+        if mark.title:
+            notes = [{"job_uuid": job, "detail": mark.title} for job in mark.jobs[:_MOST]]
+            self._api.write("POST", f"{self._stack}/notifications", {"notifications": notes}, needs=_NEEDS)
+        return None
+
+    @cached_property
+    def _stack(self) -> str:
+        key = re.sub(r"[^a-z0-9-]", "-", f"keyrun-{self._queue}".lower())
+        stack = {"key": key, "type": "custom", "queue_key": self._queue, "metadata": {"by": "keyrun"}}
+        self._api.write("POST", "/stacks/register", stack, needs=_NEEDS)
+        return f"/stacks/{key}"
+
+    def _page(self, body: object) -> tuple[list[Seen], str | None]:
+        if any(fields.optional(body, f"cluster_queue.{name}", bool) for name in ("dispatch_paused", "paused")):
+            raise ForgeError("forge_refused", f"the queue {self._queue} is paused", "Resume it in Buildkite.")
+        has_more = fields.optional(body, "page_info.has_next_page", bool)
+        return list(filter(None, map(self._read_job, fields.required(body, "jobs", list)))), (
+            fields.name(body, "page_info.end_cursor") if has_more else None
+        )
+
+    def _read_job(self, body: object) -> Seen | None:
+        """The API has had a job's pipeline and build both beside it and as objects."""
+
+        def said(kind: str, name: str) -> str:
+            return fields.text(body, f"{kind}_{name}") or fields.text(body, f"{kind}.{name}")
+
+        if said("pipeline", "slug") != self._pipeline:
+            return None
+        rules = (rule.partition("=") for rule in fields.texts(body, "agent_query_rules"))
+        labels = tuple(value for name, _, value in rules if name == "runs-on")
+        about = (
+            fields.name(body, "id", _UUID),
+            said("build", "id") or said("build", "uuid"),
+            said("step", "key") or "job",
+        )
+        return Seen(*about, labels, "queued", fields.moment(body, "scheduled_at"))

@@ -1,0 +1,64 @@
+"""Forgejo 15 and later, where a runner can be started for one job."""
+
+from collections.abc import Callable, Collection, Mapping
+from urllib.parse import quote
+
+from keyrun.forge import fields
+from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.gitea import CONCLUSIONS, NEEDS, GiteaQueue, named
+from keyrun.forge.queues.protocol import JobState, Registered, Seen, Trigger
+
+_STATES: dict[str, JobState] = {"waiting": "queued", "running": "running"}
+
+
+class ForgejoQueue(GiteaQueue):
+    """A job's ID here is its handle, which is that of one attempt."""
+
+    binds = True
+
+    def active(self, labels: Collection[str]) -> list[Seen]:
+        return self._api.get(f"{self._path}/runners/jobs?labels={quote(','.join(sorted(labels)))}", _read, needs=NEEDS)
+
+    def of_run(self, run: str) -> list[Seen]:
+        return self._api.find(f"{self._path}/runs/{run}/jobs", _read, needs=NEEDS) or []
+
+    def job(self, job: str, run: str) -> Seen | None:
+        return next((each for each in self.of_run(run) if each.id == job), None)
+
+    def trigger(self, job: Seen, is_protected: Callable[[str], bool]) -> Trigger:
+        def read(body: object) -> tuple[str, str, str, str, tuple[tuple[str, bool], ...]]:
+            payload = fields.decode((fields.optional(body, "event_payload", str) or "{}").encode(errors="replace"))
+            number = fields.optional(payload, "pull_request.number", int)
+            ref = f"refs/pull/{number}/head" if number else fields.text(payload, "ref")
+            about = fields.commit(body, "commit_sha"), fields.text(body, "workflow_id")
+            return fields.text(body, "trigger_event"), ref, *about, (fields.account(body, "trigger_user"),)
+
+        return self._trigger(*self._api.get(f"{self._path}/runs/{job.run}", read, needs=NEEDS))
+
+    def register(self, name: str, label: str, job: str | None) -> Registered:
+        def read(body: object) -> Registered:
+            settings = {name: fields.name(body, name) for name in ("uuid", "token")}
+            return Registered(str(fields.number(body, "id")), settings | {"url": self._site, "handle": job or ""})
+
+        if not job:
+            raise ForgeError("forge_refused", "the job has ended", "Nothing need be done.")
+        return self._api.create(f"{self._path}/runners", {"name": name, "ephemeral": True}, read, needs=NEEDS)
+
+    def taken_by(self, runner: str, hint: str, job: tuple[str, str] | None) -> Seen | None:
+        return self.job(*job) if job else None
+
+    def registrations(self) -> Mapping[str, str]:
+        return dict(self._api.numbered_pages(f"{self._path}/runners?limit=50", named, needs=NEEDS))
+
+
+def _read(body: object) -> list[Seen]:
+    """An empty list is null."""
+    found = []
+    for each in fields.optional({"jobs": body}, "jobs", list) or ():
+        if (status := fields.text(each, "status")) not in ("blocked", "unknown"):
+            about = fields.name(each, "handle"), str(fields.number(each, "run_id")), fields.text(each, "name")
+            conclusion = None if status in _STATES else CONCLUSIONS.get(status, "canceled")
+            found.append(
+                Seen(*about, fields.texts(each, "runs_on"), _STATES.get(status, "ended"), conclusion=conclusion)
+            )
+    return found

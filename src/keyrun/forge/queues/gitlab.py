@@ -1,0 +1,163 @@
+"""GitLab, hosted or self-managed. Any idle runner that has a job's tag may be given it."""
+
+import re
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+from urllib.parse import quote
+
+from keyrun.egress.addresses import origin_of
+from keyrun.forge import fields
+from keyrun.forge.http import Api, Refused, Token
+from keyrun.forge.queues.protocol import (
+    CONTEXT,
+    Conclusion,
+    JobState,
+    Mark,
+    Registered,
+    Rerun,
+    Seen,
+    Trigger,
+    accounts_of,
+    trailers_of,
+)
+
+_NEEDS = "the scopes api and create_runner, as a maintainer of the project"
+_STATES: dict[str, JobState] = {
+    "pending": "queued",
+    "preparing": "running",
+    "running": "running",
+    "canceling": "running",
+}
+_CONCLUSIONS: dict[str, Conclusion] = {"success": "passed", "failed": "failed", "canceled": "canceled"}
+_EVENTS = {"push": "push", "schedule": "schedule"} | dict.fromkeys(("web", "api", "trigger"), "workflow_dispatch")
+_MERGE_REQUEST = re.compile(r"refs/merge-requests/(\d{1,10})/(head|merge|train)")
+
+
+class _Job(NamedTuple):
+    seen: Seen
+    ref: str
+    is_tag: bool
+    commit: str
+    user: tuple[str, bool]
+    trailers: tuple[str | None, str | None]
+
+
+class GitLabQueue:
+    binds = False
+
+    def __init__(self, api_url: str, project: str, token: str) -> None:
+        self._api, self._path = Api(api_url, Token(api_url, token)), f"/projects/{quote(project, safe='')}"
+        self._site = api_url.removesuffix("/api/v4")
+        self.hosts: tuple[str, ...] = (origin_of(api_url).authority,)
+
+    def active(self, labels: Collection[str]) -> list[Seen]:
+        path = f"{self._path}/jobs?scope[]=pending&scope[]=running&per_page=100"
+        return [each.seen for each in self._api.pages(path, _read_job, needs=_NEEDS)]
+
+    def of_run(self, run: str) -> list[Seen]:
+        """Without those that have been retried."""
+        path = f"{self._path}/pipelines/{run}/jobs?per_page=100"
+        return [each.seen for each in self._api.pages(path, _read_job, needs=_NEEDS)]
+
+    def job(self, job: str, run: str) -> Seen | None:
+        found = self._api.find(f"{self._path}/jobs/{job}", _read_job, needs=_NEEDS)
+        return found.seen if found else None
+
+    def trigger(self, job: Seen, is_protected: Callable[[str], bool]) -> Trigger:
+        found = self._api.get(f"{self._path}/jobs/{job.id}", _read_job, needs=_NEEDS)
+        source = self._pipeline(job.run)[0]
+        event, branch, people = _EVENTS.get(source, source), found.ref, [found.user]
+        ref, is_fork = f"refs/{'tags' if found.is_tag else 'heads'}/{branch}", source == "external_pull_request_event"
+        if request := _MERGE_REQUEST.fullmatch(branch):
+            path = f"{self._path}/merge_requests/{request[1]}"
+            branch, is_fork, author = self._api.get(path, _read_request, needs=_NEEDS)
+            event = "merge_group" if request[2] == "train" else "pull_request"
+            ref, people = f"refs/pull/{request[1]}/merge", [author, *people]
+        return Trigger(
+            event, ref, branch, found.commit, ".gitlab-ci.yml", is_fork, *accounts_of(*people), *found.trailers
+        )
+
+    def register(self, name: str, label: str, job: str | None) -> Registered:
+        def read(body: object) -> Registered:
+            return Registered(str(fields.number(body, "id")), {"token": fields.name(body, "token"), "url": self._site})
+
+        project = self._api.get(self._path, lambda body: fields.number(body, "id"), needs=_NEEDS)
+        wanted = {"runner_type": "project_type", "project_id": project, "description": name, "locked": True}
+        return self._api.create(
+            "/user/runners", wanted | {"tag_list": [label], "run_untagged": False}, read, needs=_NEEDS
+        )
+
+    def taken_by(self, runner: str, hint: str, job: tuple[str, str] | None) -> Seen | None:
+        found = self.job(hint, "") if re.fullmatch("[0-9]{1,18}", hint) else None
+        return found if found and found.runner == runner else None
+
+    def registrations(self) -> Mapping[str, str]:
+        def read(body: object) -> tuple[str, str]:
+            return fields.text(body, "description"), str(fields.number(body, "id"))
+
+        return dict(self._api.pages(f"{self._path}/runners?type=project_type&per_page=100", read, needs=_NEEDS))
+
+    def deregister(self, runner: str) -> bool:
+        try:
+            self._api.write("DELETE", f"/runners/{runner}", None, needs=_NEEDS)
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+        return True
+
+    def turn_away(self, job: str, why: str) -> None: ...
+
+    def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
+        still = [each for each in self.of_run(run) if each.id in jobs and each.conclusion != "passed"]
+        if not still or self._is_superseded(run):
+            return "needless"
+        for job in still:
+            self._api.write("POST", f"{self._path}/jobs/{job.id}/retry", None, needs=_NEEDS)
+        return "started"
+
+    def mark(self, mark: Mark, earlier: str | None) -> str | None:
+        """GitLab refuses a second pending status of one name, so the first one's words stay."""
+        if not (mark.title and earlier):
+            status = {"state": "pending" if mark.title else "success", "name": CONTEXT, "target_url": mark.url}
+            body = status | {"description": mark.title or "Nothing is held"}
+            self._api.write("POST", f"{self._path}/statuses/{mark.commit}", body, needs=_NEEDS)
+        return "pending"
+
+    def _pipeline(self, run: str) -> tuple[str, str]:
+        path = f"{self._path}/pipelines/{run}"
+        return self._api.get(path, lambda body: (fields.text(body, "source"), fields.text(body, "ref")), needs=_NEEDS)
+
+    def _is_superseded(self, run: str) -> bool:
+        path = f"{self._path}/pipelines?ref={quote(self._pipeline(run)[1], safe='')}&order_by=id&sort=desc&per_page=1"
+        return self._api.get(path, _newest, needs=_NEEDS) > int(run)
+
+
+def _newest(body: object) -> int:
+    return max((fields.number(each, "id") for each in fields.required({"listed": body}, "listed", list)), default=0)
+
+
+def _user(body: object, path: str) -> tuple[str, bool]:
+    name = fields.text(body, f"{path}.username")
+    return name, bool(fields.optional(body, f"{path}.bot", bool) or re.match(r"(project|group)_\d+_bot", name))
+
+
+def _read_request(body: object) -> tuple[str, bool, tuple[str, bool]]:
+    is_fork = fields.optional(body, "source_project_id", int) != fields.number(body, "target_project_id")
+    return fields.text(body, "source_branch"), is_fork, _user(body, "author")
+
+
+def _read_job(body: object) -> _Job:
+    status, runner = fields.text(body, "status"), str(fields.optional(body, "runner.id", int) or "")
+    state, conclusion = _STATES.get(status, "ended"), None
+    if state == "ended":
+        is_expired = not runner and fields.text(body, "failure_reason").startswith("stuck_")
+        conclusion = "expired" if is_expired else _CONCLUSIONS.get(status, "canceled")
+    waited = body.get("queued_duration") if isinstance(body, dict) and state == "queued" else None
+    seen = Seen(
+        str(fields.number(body, "id")), str(fields.number(body, "pipeline.id")), fields.text(body, "name"),
+        fields.texts(body, "tag_list"), state, time.time() - waited if isinstance(waited, int | float) else None,
+        fields.text(body, "web_url"), runner, conclusion,
+    )  # fmt: skip
+    about = fields.name(body, "ref"), bool(fields.optional(body, "tag", bool)), fields.commit(body, "pipeline.sha")
+    return _Job(seen, *about, _user(body, "user"), trailers_of(fields.optional(body, "commit.message", str) or ""))
