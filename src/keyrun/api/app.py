@@ -26,6 +26,8 @@ from keyrun.api.routes import (
     machines,
     outside,
     placement,
+    pool_hosts,
+    pools,
     results,
     runs,
     views,
@@ -35,6 +37,7 @@ from keyrun.api.routes import (
 from keyrun.cache.routes import PREFIXES, WITH_LINKS
 from keyrun.ci.hub import Hub
 from keyrun.ci.metrics import Records
+from keyrun.pools.metrics import PoolRecords
 
 
 def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
@@ -66,6 +69,7 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
     )  # fmt: skip
     app.state.hub, app.state.registry = hub, CollectorRegistry()
     app.state.registry.register(Records(hub))
+    app.state.registry.register(PoolRecords(hub))
     ProcessCollector(registry=app.state.registry)
     for module in (
         runs,
@@ -77,6 +81,8 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
         cache,
         workers,
         vm_images,
+        pools,
+        pool_hosts,
         machines,
         outside,
         health,

@@ -31,7 +31,7 @@ _NEEDS_NO_TOKEN = re.compile(
 _COUNTED_APART = {"health": "/healthz", "hooks": "/api/v1/hooks/.*", "reports": "/api/v1/runs/[^/]+/report"}
 _COUNTED_APART |= {"cache": "/api/v1/cache/sessions"}
 """A balancer, a forge or another CI system may share its address with a client whose token has expired."""
-_MACHINES = ("worker", "health")
+_MACHINES = ("worker", "health", "pool")
 
 _log = logging.getLogger(__name__)
 

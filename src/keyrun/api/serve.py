@@ -27,6 +27,7 @@ from keyrun.ci.home import Home
 from keyrun.ci.hub import Hub
 from keyrun.ci.invitations import first_link
 from keyrun.model.errors import MachineError, UsageError
+from keyrun.pools import chores as pool_chores
 from keyrun.source.repository import git_environment, run_git
 from keyrun.store.locks import FileLock
 from keyrun.worker.logs import log_as_json
@@ -54,13 +55,14 @@ def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], 
         home.remember_config()
         url, server = url_of(listener), home.server_id()
         home.remember_url(url)
-        durable, worker = Durable(hub, chores.CHORES, server), OwnWorker(hub, server, url)
+        durable, worker = Durable(hub, chores.CHORES | pool_chores.CHORES, server), OwnWorker(hub, server, url)
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: signals.append(number))
         durable.start()
         cleanup.callback(durable.stop)
         chores.start(hub)
+        pool_chores.start(hub)
         worker.keep_running()
         cleanup.callback(worker.close)
         cleanup.callback(_logging_errors, "the cache's tally", hub.cache.tally.flush)

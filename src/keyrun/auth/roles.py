@@ -4,12 +4,12 @@ from typing import Literal, NamedTuple
 
 from keyrun.model.errors import UsageError
 
-Role = Literal["viewer", "member", "admin", "owner", "agent", "worker", "monitor", "health"]
+Role = Literal["viewer", "member", "admin", "owner", "agent", "worker", "monitor", "health", "pool"]
 PersonRole = Literal["viewer", "member", "admin", "owner"]
 PERSON_ROLES: tuple[PersonRole, ...] = ("viewer", "member", "admin", "owner")
 WorkerTier = Literal["untrusted", "shared", "protected", "mixed"]
 """Only the server's own worker is mixed: it runs shared and protected work, and forks' in microVMs."""
-Right = Literal["read", "run", "administer", "own", "work", "monitor", "report"]
+Right = Literal["read", "run", "administer", "own", "work", "monitor", "report", "host"]
 
 RIGHTS: dict[Role, frozenset[Right]] = {
     "viewer": frozenset({"read"}),
@@ -20,6 +20,7 @@ RIGHTS: dict[Role, frozenset[Right]] = {
     "worker": frozenset({"work"}),
     "monitor": frozenset({"monitor"}),
     "health": frozenset({"report"}),
+    "pool": frozenset({"host"}),
 }
 
 
@@ -43,6 +44,7 @@ class Caller(NamedTuple):
     created_at: float = 0
     expires_at: float | None = None
     revoked_at: float | None = None
+    pool: str | None = None
 
     @property
     def label(self) -> str:

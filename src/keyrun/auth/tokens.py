@@ -29,21 +29,30 @@ def create(
     session: str | None = None,
     campaign: str | None = None,
     expires_in_s: float | None = None,
+    pool: str | None = None,
 ) -> tuple[str, Caller]:
     if (role == "worker") != (tier is not None):
         hint = "Give --tier untrusted, shared or protected with --role worker, and with no other."
         raise UsageError("usage", "a worker's token, and only that, has a tier", hint)
+    if (role == "pool") != (pool is not None) or (pool and repositories):
+        hint = "Give --pool NAME with --role pool, and with no other. The pool decides the repositories."
+        raise UsageError("usage", "a pool host's token, and only that, names a pool", hint)
+    if pool:
+        caller.require_every_repository("make a pool's token")
+        if not db.value("SELECT 1 FROM pools WHERE name = ?", pool):
+            raise UsageError("unknown_pool", f'there is no pool "{pool}"', "`keyrun pool list` shows them.")
     token, hashed = _new()
     now, token_id = time.time(), f"t-{secrets.token_hex(5)}"
     # Or a token that expires could make itself one that does not.
     ends = [end for end in (caller.expires_at, expires_in_s and now + expires_in_s) if end]
     scope = sorted(set(repositories)) if repositories else caller.repositories
     made = Caller(token_id, hashed, name or role, role, tier, scope, session, campaign, now, min(ends, default=None))
+    made = made._replace(pool=pool)
     if not may_manage(caller, made):
         raise Forbidden("an admin may make no admin or owner, and no token may reach further than its maker")
     with db.transaction():
         TOKENS.insert(db, made)
-        note(db, caller, "token.create", f"{made.label}: {role}" + (f", {tier}" if tier else ""))
+        note(db, caller, "token.create", f"{made.label}: {role}" + (f", {tier or pool}" if tier or pool else ""))
     return token, made
 
 

@@ -15,7 +15,7 @@ from keyrun.local.history import timestamp
 def token_info(token: Caller) -> TokenInfo:
     ends = (timestamp(each) if each else None for each in (token.expires_at, token.revoked_at))
     own = token.id, token.name, token.role, token.tier, token.repositories, token.session, token.campaign
-    return TokenInfo(*own, timestamp(token.created_at), *ends)
+    return TokenInfo(*own, timestamp(token.created_at), *ends, pool=token.pool)
 
 
 def create_token(hub: Hub, caller: Caller, role: Role, **options: Any) -> CreatedToken:

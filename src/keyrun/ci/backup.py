@@ -34,6 +34,16 @@ TABLES = (
     *("machine_heartbeats", "machine_reports"),
     *("placements", "cache_writers", "cache_reads", "cache_restores", "cache_counts", "cache_purged"),
     "vm_images",
+    *(
+        "pools",
+        "pool_sources",
+        "pool_hosts",
+        "pool_runners",
+        "pool_jobs",
+        "pool_events",
+        "pool_incidents",
+        "pool_marks",
+    ),
 )
 """All but what lasts only as long as a process, and the cache's entries, which builds make again."""
 

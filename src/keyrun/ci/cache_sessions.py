@@ -113,7 +113,8 @@ def _of_forge(hub: Hub, token: str, asked: Asked) -> _Earned:
     repos = [
         repo
         for repo in REPOS.select(hub.db, "is_active = 1 ORDER BY name")
-        if _issuer(hub, repo) == issuer and (repo.slug or (split_url(repo.url) or ("", ""))[1]).lower() == slug.lower()
+        if issuer_for(hub, repo) == issuer
+        and (repo.slug or (split_url(repo.url) or ("", ""))[1]).lower() == slug.lower()
     ]
     if not (repo := next((each for each in repos if each.name == asked.repo), repos[0] if repos else None)):
         raise unauthorized("no repository here takes OIDC tokens of that issuer and repository")
@@ -139,7 +140,7 @@ def _settings(hub: Hub, repo: Repo) -> CachedRepository:
     return hub.config.cache.repos.get(repo.name, CachedRepository())
 
 
-def _issuer(hub: Hub, repo: Repo) -> str | None:
+def issuer_for(hub: Hub, repo: Repo) -> str | None:
     of_forge = oidc.issuer_of(repo.api_url) if repo.forge == "github" and repo.api_url else None
     return _settings(hub, repo).oidc_issuer or of_forge
 

@@ -20,9 +20,9 @@ _DAY_S = 24 * 3600
 def start(hub: Hub) -> None:
     with hub.db.transaction():
         leases.forgive(hub)
-        hub.wakes.ensure("tick")
-        hub.wakes.ensure("expire", delay_s=_DAY_S)
-        hub.wakes.ensure("cache", delay_s=hub.config.cache.lease / 5)
+        hub.wakes.wake("tick")
+        hub.wakes.wake("expire", delay_s=_DAY_S)
+        hub.wakes.wake("cache", delay_s=hub.config.cache.lease / 5)
         for repo in REPOS.select(hub.db, "is_active = 1"):
             keep_watching(hub, repo)
 

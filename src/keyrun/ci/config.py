@@ -119,6 +119,11 @@ class Vm(_Section):
     roll_back_after: int = Field(default=3, ge=1)
 
 
+class Pools(_Section):
+    poll: Seconds = 20
+    hung_after: Seconds = 300
+
+
 class Config(_Section):
     listen: str = "127.0.0.1:8470"
     public_url: Url | None = None
@@ -140,6 +145,7 @@ class Config(_Section):
     requests: Requests = Requests()
     cache: Cache = Cache()
     vm: Vm = Vm()
+    pools: Pools = Pools()
     sign_in: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,40}$")], Provider] = {}
 
     @property

@@ -18,7 +18,7 @@ def forge_of(hub: Hub, repo: Repo) -> Forge | None:
     made_from = repo.api_url, repo.slug, repo.credential or hub.setting(_setting(repo.api_url))
     if (known := hub.forges.get(repo.name)) and known[0] == made_from:
         return known[1]
-    login = _login(hub, repo)
+    login = own_login(hub, repo)
     app = None if login else app_for(hub, repo.api_url)
     forge = open_forge(repo.forge, repo.api_url, repo.slug, token=login[1] if login else None, app=app)
     hub.forges[repo.name] = made_from, forge
@@ -32,7 +32,7 @@ def actions_of(hub: Hub, repo: Repo) -> Actions | None:
 
 def git_login(hub: Hub, repo: Repo) -> tuple[str, str] | None:
     forge = forge_of(hub, repo)
-    return forge.git_credentials() if forge else _login(hub, repo)
+    return forge.git_credentials() if forge else own_login(hub, repo)
 
 
 def sealed_login(hub: Hub, name: str, user: str, password: str) -> str:
@@ -65,7 +65,7 @@ def _setting(api_url: str) -> str:
     return f"github-app {api_url}"
 
 
-def _login(hub: Hub, repo: Repo) -> tuple[str, str] | None:
+def own_login(hub: Hub, repo: Repo) -> tuple[str, str] | None:
     if repo.credential is None:
         return None
     user, password = json.loads(hub.vault.open(repo.credential, "login", repo.name))

@@ -23,16 +23,18 @@ class _Setup(NamedTuple):
     name: str
     own_url: str
     expires_at: float
+    for_pools: bool = False
 
 
 def begin(
-    hub: Hub, caller: Caller, web_url: str, organization: str | None, name: str | None, own_url: str
+    hub: Hub, caller: Caller, web_url: str, organization: str | None, name: str | None, own_url: str, for_pools: bool
 ) -> SetupLink:
     """A browser carries no token, so the link is the credential: it works once, for an hour."""
     caller.require_every_repository("set up a GitHub App")
     state, own_url = secrets.token_urlsafe(32), hub.url or own_url
     name = name or f"keyrun-{secrets.token_hex(3)}"
-    hub.set_setting(_setting(state), _Setup(caller.label, web_url, organization, name, own_url, time.time() + _VALID_S))
+    setup = _Setup(caller.label, web_url, organization, name, own_url, time.time() + _VALID_S, for_pools)
+    hub.set_setting(_setting(state), setup)
     return SetupLink(f"{own_url}/api/v1/github/app/new?state={state}")
 
 
@@ -40,7 +42,7 @@ def form(hub: Hub, state: str) -> tuple[str, dict[str, Any]]:
     """Where the browser posts, and the manifest."""
     setup = _setup(hub, state)
     return github_app.creation_url(setup.web_url, setup.organization, state), github_app.manifest(
-        setup.name, setup.own_url
+        setup.name, setup.own_url, for_pools=setup.for_pools
     )
 
 

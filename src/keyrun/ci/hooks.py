@@ -37,6 +37,8 @@ def _take(hub: Hub, repo: Repo, event: Event) -> None:
     with hub.db.transaction():
         if event.kind == "pull_request" and event.pull_request:
             wake_pull(hub, repo.name, event.pull_request)
+        elif event.kind == "job":
+            hub.wakes.wake("pool_run", f"{repo.name} {event.run}")
         elif event.kind == "rerun":
             _rerun(hub, repo, event)
         else:

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -24,7 +25,7 @@ class Records:
         states = Counter((worker.tier, worker.state) for worker in now.workers)
         oldest = db.value("SELECT min(created_at) FROM jobs WHERE state != 'done' AND state = 'queued'")
         alerts = Counter(row.repository for row in alerting(db) for _ in row.alerts)
-        gauges = {
+        gauges: dict[tuple[str, str, str], Iterable[Any]] = {
             ("runs", "Runs, by status.", "repo status"): db.execute(
                 "SELECT repository, status, count(*) FROM runs GROUP BY repository, status"
             ),
@@ -51,9 +52,16 @@ class Records:
             ("hits_rerun", "Stored passes that an audit ran again.", "repo"): [(r.name, r.hits_rerun) for r in repos],
             ("wrong_hits", "Those of them that were wrong.", "repo"): [(r.name, r.wrong_hits) for r in repos],
         }
-        for family, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for (name, meaning, labels), rows in listed.items():
-                metric = family(f"keyrun_{name}", meaning, labels=labels.split())
-                for *values, number in rows:
-                    metric.add_metric(values, float(number))
-                yield metric
+        yield from families(GaugeMetricFamily, gauges)
+        yield from families(CounterMetricFamily, counters)
+
+
+def families(
+    family: type[GaugeMetricFamily | CounterMetricFamily], listed: Mapping[tuple[str, str, str], Iterable[Any]]
+) -> Iterator[Metric]:
+    """Each has a name, a meaning and labels, and its rows end in a number."""
+    for (name, meaning, labels), rows in listed.items():
+        metric = family(f"keyrun_{name}", meaning, labels=labels.split())
+        for *values, number in rows:
+            metric.add_metric(values, float(number))
+        yield metric

@@ -57,7 +57,8 @@ def info(hub: Hub, repo: Repo) -> RepositoryInfo:
 
 def _notes(hub: Hub, repo: Repo) -> list[str]:
     if repo.is_insights_only:
-        return ["only its GitHub Actions are read; to run its tasks too, remove it and add it again"]
+        what = "only its GitHub Actions are read" if repo.forge == "github" else "only pools serve it"
+        return [f"{what}; to run its tasks too, remove it and add it again"]
     if repo.default_branch is None:
         return ["it has no default branch yet; the first that it gets will be taken"]
     if not is_protected(repo, repo.default_branch):
@@ -79,6 +80,7 @@ def add(
     own_url: str,
     *,
     is_insights_only: bool = False,
+    is_pools_only: bool = False,
 ) -> AddedRepository:
     caller.require_every_repository("add one")
     _refuse_if_taken(hub, name, url)
@@ -87,8 +89,11 @@ def add(
     if is_insights_only and forge not in (None, "github"):
         raise UsageError("usage", "insights are for repositories on GitHub", "Leave one of the two options out.")
     repo = _located(hub, name, url, "github" if is_insights_only else forge, token)._replace(
-        hook_secret=hub.vault.seal(secret, "hook", name), policy=rules, is_insights_only=is_insights_only
+        hook_secret=hub.vault.seal(secret, "hook", name),
+        policy=rules,
+        is_insights_only=is_insights_only or is_pools_only,
     )
+    is_insights_only = repo.is_insights_only
     try:
         actions = actions_of(hub, repo) if is_insights_only else None
         heads = Heads({}, actions.about().default_branch) if actions else Mirror(hub, repo).remote_heads()
@@ -112,7 +117,7 @@ def add(
     notes = about["notes"]
     hook_url = f"{hub.url or own_url}/api/v1/hooks/repos/{name}"
     if not (client := forge_of(hub, repo)):
-        if url.startswith("http"):
+        if url.startswith("http") and not is_pools_only:
             notes.append("it is polled as a plain git remote; for pull requests and checks, give --forge and a token")
         return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
     try:
@@ -134,10 +139,10 @@ def own_url_for(hub: Hub, repository: str) -> str:
 
 def keep_watching(hub: Hub, repo: Repo) -> None:
     if not repo.is_insights_only:
-        hub.wakes.ensure("poll", repo.name)
-        hub.wakes.ensure("daily_audit", repo.name, delay_s=_DAY_S)
+        hub.wakes.wake("poll", repo.name)
+        hub.wakes.wake("daily_audit", repo.name, delay_s=_DAY_S)
     if repo.forge == "github":
-        hub.wakes.ensure("actions", repo.name)
+        hub.wakes.wake("actions", repo.name)
 
 
 def configure(hub: Hub, caller: Caller, name: str, changes: dict[str, Any]) -> RepositoryInfo:
@@ -169,7 +174,7 @@ def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
             close_ref(hub, name, change.ref)
         for run in RUNS.select(hub.db, f"repository = ? AND {IS_UNFINISHED}", name):
             end_run(hub, run, "CANCELED")
-        for table in ("branches", "secrets", "external_checks"):
+        for table in ("branches", "secrets", "external_checks", "pool_sources", "pool_marks"):
             hub.db.execute(f"DELETE FROM {table} WHERE repository = ?", (name,))
         hub.db.execute("DELETE FROM settings WHERE name = ?", (f"oidc-id {name}",))
         placement_rows.cancel_all(hub.db, name)

@@ -43,7 +43,7 @@ class Repo(NamedTuple):
     hits_rerun: int = 0
     wrong_hits: int = 0
     is_insights_only: bool = False
-    """Its GitHub Actions are read, and nothing of it is fetched or run."""
+    """Nothing of it is fetched or run as tasks. Its GitHub Actions are read, and pools may serve it."""
 
 
 class ExternalCheckRow(NamedTuple):

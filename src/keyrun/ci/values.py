@@ -154,6 +154,7 @@ class TokenInfo:
     created_at: str
     expires_at: str | None
     revoked_at: str | None
+    pool: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

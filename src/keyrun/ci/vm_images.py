@@ -117,6 +117,12 @@ def order_for(hub: Hub, worker: Worker) -> ImageOrder | None:
     return ImageOrder(wanted.digest, fallback.digest if fallback else None) if wanted else None
 
 
+def current_for(hub: Hub, platform: str) -> ImageOrder | None:
+    """A pool's hosts are no canaries."""
+    current = _live(hub, platform).get("current")
+    return ImageOrder(current.digest, None) if current else None
+
+
 def offer(hub: Hub, name: str | None, platform: str | None) -> ImageOffer:
     row = _named(hub, name) if name else _live(hub, platform or "").get("current")
     if row is None or row.state in ("retired", "rolled_back"):

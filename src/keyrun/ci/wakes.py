@@ -25,6 +25,11 @@ Kind = Literal[
     "expire",
     "actions",
     "cache",
+    "pool_poll",
+    "pool_run",
+    "pool_tidy",
+    "pool_watch",
+    "pool_alert",
 ]
 
 
@@ -40,18 +45,13 @@ class Wakes:
         """None outside a server, which then finds the row."""
 
     def wake(self, kind: Kind, subject: str = "", lane: Lane = "main", *, delay_s: float = 0) -> None:
+        """What repeats itself keeps its rhythm."""
         priority = LANES.index(lane) + 1
         with self._db.transaction():
             query = """INSERT INTO wakes AS old VALUES (?, ?, 1, 0, ?, NULL)
                        ON CONFLICT (kind, subject) DO UPDATE SET calls = old.calls + 1 RETURNING calls"""
             if self._db.value(query, kind, subject, priority) == 1:
                 self.enqueue(kind, subject, priority, delay_s)
-
-    def ensure(self, kind: Kind, subject: str = "", *, delay_s: float = 0) -> None:
-        """For what repeats itself: it keeps its rhythm if it has one."""
-        with self._db.transaction():
-            if not self._db.value("SELECT 1 FROM wakes WHERE kind = ? AND subject = ?", kind, subject):
-                self.wake(kind, subject, delay_s=delay_s)
 
     def enqueue(self, kind: Kind, subject: str, priority: int, delay_s: float) -> None:
         if self.engine:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_ROLES = ("viewer", "member", "admin", "owner", "agent", "worker", "monitor", "health")
+_ROLES = ("viewer", "member", "admin", "owner", "agent", "worker", "monitor", "health", "pool")
 _POLICY = {
     "protected": "A pattern of protected branches. Default: the default branch.",
     "release": "A pattern of protected branches that run in the release lane.",
@@ -70,6 +70,11 @@ def cache() -> None:
 
 
 @keyrun.group()
+def pool() -> None:
+    """One fresh machine for each job of GitHub Actions, Gitea, Forgejo, GitLab or Buildkite."""
+
+
+@keyrun.group()
 def token() -> None:
     """Make, list and revoke the server's tokens. With no KEYRUN_TOKEN, this works on the server in KEYRUN_HOME."""
 
@@ -77,6 +82,7 @@ def token() -> None:
 @token.command("create")
 @click.option("--role", required=True, type=click.Choice(_ROLES))
 @click.option("--tier", type=click.Choice(["untrusted", "shared", "protected"]), help="Of a worker.")
+@click.option("--pool", metavar="NAME", help="Of a pool's host.")
 @click.option("--name", help="For the audit log. An agent's is also its budget's name.")
 @click.option("--repo", "repositories", multiple=True, metavar="NAME", help="Only this repository. May be repeated.")
 @click.option("--session", metavar="NAME", help="The session that its runs spend from.")
@@ -156,10 +162,10 @@ def _policy(token_stdin: bool, **given: tuple[str, ...]) -> dict[str, Any]:
     """An empty text clears a list."""
     fields = {"agent_account": "agent_accounts", "agent_branch": "agent_branches", "submodule": "submodules"}
     lists = {fields.get(name, name): list(filter(None, texts)) for name, texts in given.items() if texts}
-    return lists | ({"token": _read_secret("Token").strip()} if token_stdin else {})
+    return lists | ({"token": read_secret("Token").strip()} if token_stdin else {})
 
 
-def _read_secret(prompt: str) -> str:
+def read_secret(prompt: str) -> str:
     if sys.stdin.isatty():
         return str(click.prompt(prompt, hide_input=True, err=True))
     try:
@@ -173,12 +179,11 @@ def _read_secret(prompt: str) -> str:
 @click.argument("url")
 @click.option("--forge", type=click.Choice(["github", "gitea", "forgejo", "git"]), help="Default: found out from URL.")
 @click.option("--insights-only", is_flag=True, help="Only read its GitHub Actions: fetch and run nothing.")
+@click.option("--pools-only", is_flag=True, help="It stays on its own CI, and only gets runners from pools.")
 @_policy_options
 @json_option
 @click.pass_obj
-def add_repo(
-    folder: str, /, name: str, url: str, forge: str | None, insights_only: bool, as_json: bool, **policy: Any
-) -> None:
+def add_repo(folder: str, /, name: str, url: str, forge: str | None, as_json: bool, **policy: Any) -> None:
     """Check every push to the repository at URL, starting with its head.
 
     URL is on GitHub, Gitea or Forgejo, or is any git remote or path, which is then polled.
@@ -186,14 +191,14 @@ def add_repo(
     from keyrun.ci.values import AddedRepository
     from keyrun.cli import server_text
 
+    only = {option: True for option in ("insights_only", "pools_only") if policy.pop(option)}
     is_path = os.path.exists(os.path.join(folder, url)) and ":" not in url.partition("/")[0]
     body = {
         "name": name,
         "url": os.path.abspath(os.path.join(folder, url)) if is_path else url,
         "forge": forge,
     } | _policy(**policy)
-    body |= {"insights_only": True} if insights_only else {}
-    ask(AddedRepository, lambda client: client.post("/repos", **body), as_json, server_text.repository)
+    ask(AddedRepository, lambda client: client.post("/repos", **body | only), as_json, server_text.repository)
 
 
 @repo.command("set")
@@ -287,6 +292,7 @@ def github() -> None:
 @click.option("--url", default="https://github.com", help="Of GitHub Enterprise Server.")
 @click.option("--org", "organization", metavar="NAME", help="The App's owner. Default: your account.")
 @click.option("--name", help="The App's name.")
+@click.option("--for-pools", is_flag=True, help="Let it register runners, which takes Administration (write).")
 @json_option
 def github_app(as_json: bool, **body: Any) -> None:
     """Print a link that makes a GitHub App for this server with one click."""
@@ -327,7 +333,7 @@ def _secrets(method: str, repo: str | None, as_json: bool, query: dict[str, Any]
 def set_secret(repo: str | None, as_json: bool, **body: Any) -> None:
     """Set a secret to standard input, less one line ending."""
     _secrets(
-        "PUT", repo, as_json, {}, json=body | {"value": _read_secret("Value").removesuffix("\n").removesuffix("\r")}
+        "PUT", repo, as_json, {}, json=body | {"value": read_secret("Value").removesuffix("\n").removesuffix("\r")}
     )
 
 

@@ -40,6 +40,8 @@ def _dispatch(args: Sequence[str]) -> int:
         from keyrun.cli import machine_commands, placement_commands  # noqa: F401
     if "vm" in args:
         from keyrun.cli import vm_commands  # noqa: F401
+    if "pool" in args:
+        from keyrun.cli import pool_commands  # noqa: F401
     if "cache" in args:
         from keyrun.cli import cache_commands  # noqa: F401
 

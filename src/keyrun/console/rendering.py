@@ -73,7 +73,7 @@ def _sentence(text: str) -> str:
 
 
 def _ref(ref: str) -> str:
-    if pull := re.fullmatch(r"refs/pull/(\d+)/head", ref):
+    if pull := re.fullmatch(r"refs/pull/([1-9]\d*)/(?:head|merge)", ref):
         return f"#{pull[1]}"
     return "a remote run" if ref.startswith("refs/keyrun/") else ref.removeprefix("refs/heads/")
 

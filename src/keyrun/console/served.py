@@ -16,7 +16,20 @@ from keyrun.ci.rows import CHANGES
 from keyrun.ci.view import hit_rate_of, viewing
 from keyrun.console import assets
 from keyrun.console.app import Console, Section
-from keyrun.console.pages import access, actions, budgets, cache, fleet, lists, placement, repos, run, sign_in, task
+from keyrun.console.pages import (
+    access,
+    actions,
+    budgets,
+    cache,
+    fleet,
+    lists,
+    placement,
+    pools,
+    repos,
+    run,
+    sign_in,
+    task,
+)
 from keyrun.console.visit import Visit
 from keyrun.local.history import RunSummary
 from keyrun.local.hit_rate import HitRate
@@ -37,6 +50,7 @@ class ServedConsole(Console):
         Section("cache", "Cache"),
         Section("ci", "CI"),
         Section("ci/placement", "Placement"),
+        Section("pools", "Pools"),
         Section("queue", "Queue"),
         Section("budgets", "Budgets"),
         Section("workers", "Workers"),
@@ -44,7 +58,7 @@ class ServedConsole(Console):
     )
 
     def __init__(self, hub: Hub) -> None:
-        modules = run, task, lists, repos, fleet, budgets, cache, actions, placement, access, sign_in
+        modules = run, task, lists, repos, fleet, budgets, cache, actions, placement, pools, access, sign_in
         super().__init__(assets.router, *(module.pages.router for module in modules))
         self._hub = self._app.state.hub = hub
         self.public_url = hub.url

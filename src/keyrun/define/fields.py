@@ -10,6 +10,7 @@ from keyrun.define import values
 from keyrun.define.limits import MAX_ARGUMENT_SIZE, MAX_COMMAND_PARTS, MAX_COMMAND_SIZE
 from keyrun.define.overrides import dep_names
 from keyrun.define.values import Invalid
+from keyrun.egress.addresses import LISTED_HOST
 from keyrun.model import contract
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.errors import Location, did_you_mean
@@ -21,7 +22,6 @@ from keyrun.plan.graph import matching
 _TOOLCHAIN = re.compile(r"[a-z0-9_][a-z0-9_.+-]*(@[0-9<>=!~*][\w.*+!<>=~,|]*)?", re.ASCII)
 _IMAGE = re.compile(r"[\w\[][\w.:/\[\]-]*@sha256:[0-9a-f]{64}", re.ASCII)
 _CONDA_NAMES = {"java": "openjdk", "node": "nodejs", "postgres": "postgresql"}
-_HOST = re.compile(r"(?:(?:\*\.)?[a-z0-9-]+(?:\.[a-z0-9-]+)*|\[[0-9a-f:]+\])(?::[0-9]{1,5})?")
 _LEVELS, _KINDS, _CACHES = get_args(Level), get_args(Kind), get_args(Cache)
 _WEEK_MS = 7 * 24 * 3600 * 1000
 
@@ -108,7 +108,7 @@ def _hosts(hosts: Sequence[str], level: str) -> tuple[str, ...]:
     if hosts and level in ("sealed", "reproducible"):
         raise Invalid(f"a {level} task cannot have hosts", 'Add level = "declared".')
     for host in hosts:
-        if not _HOST.fullmatch(host.lower()):
+        if not re.fullmatch(LISTED_HOST, host.lower()):
             hint = 'Write "example.org", "example.org:8443" or "*.example.org", with no scheme or path.'
             raise Invalid(f"{host[:200]!r} is not a host", hint)
     return tuple(sorted({host.lower() for host in hosts}))

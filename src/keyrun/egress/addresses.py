@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 HOST, PORT = "127.0.0.1", 3128
 PROXY = f"http://{HOST}:{PORT}"
+LISTED_HOST = r"(?:(?:\*\.)?[a-z0-9-]+(?:\.[a-z0-9-]+)*|\[[0-9a-f:]+\])(?::[0-9]{1,5})?"
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST = re.compile(r"[a-z0-9_.-]+|[0-9a-f:.]+")

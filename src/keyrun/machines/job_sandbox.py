@@ -7,6 +7,7 @@ import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from keyrun.machines.heartbeat import LISTENER
 from keyrun.machines.memory_group import MemoryGroup
@@ -21,7 +22,7 @@ from keyrun.sandbox.probe import open_sandbox
 from keyrun.sandbox.protocol import Job, Mount, Outcome, Workspace
 from keyrun.store.folders import remove_tree, write_atomically
 from keyrun.toolchains.host import host_platform
-from keyrun.toolchains.install import Installer
+from keyrun.toolchains.install import Installed, Installer
 from keyrun.toolchains.roots import hand_over
 
 _LONGEST_S = 6 * 24 * 3600
@@ -69,13 +70,10 @@ class JobSandbox:
         cancel: threading.Event,
     ) -> Outcome:
         """The listener itself is run, because run.sh hides that GitHub has refused it."""
-        settings = sorted(path for name in _SETTINGS.split() for path in glob.glob(f"/etc/{name}"))
-        shown = (*filter(os.path.exists, (*settings, *_INVENTORIES)), *self._mounts)
         # Java, Node and .NET size their heaps by the cgroup, which they take for the root one.
         group = MemoryGroup.of(os.getpid())
         own = [Mount(group.top, group.folder, is_read_only=True)] if group else []
-        root = Root("host", Digest(""), host_paths=(*shown, *(mount.target for mount in own)))
-        installed = self._installer.install(Environment(host_platform(), root, (), ()))
+        installed = host_root(self._installer, (*self._mounts, *(mount.target for mount in own)))
         workspace = self._workspace(folder, release)
         make_owned(workspace.files + _HOME.removeprefix(contract.WORKSPACE))
         write_atomically(f"{folder}/passwd", contract.ETC_FILES["/etc/passwd"].replace(contract.HOME, _HOME).encode())
@@ -110,5 +108,17 @@ class JobSandbox:
 
     def _env(self) -> dict[str, str]:
         search = [*(f"{path}/bin" for path in self._mounts), contract.SYSTEM_PATH]
-        env = contract.ENV | {"HOME": _HOME, "PATH": ":".join(search), "DOTNET_LTTNG": "0"}
-        return env if ctypes.util.find_library("icuuc") else env | {"DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}
+        return contract.ENV | {"HOME": _HOME, "PATH": ":".join(search), "DOTNET_LTTNG": "0"} | without_icu()
+
+
+def host_root(installer: Installer, more: Sequence[str]) -> Installed:
+    """This machine's programs, with the settings that they need."""
+    settings = sorted(path for name in _SETTINGS.split() for path in glob.glob(f"/etc/{name}"))
+    root = Root("host", Digest(""), host_paths=(*filter(os.path.exists, (*settings, *_INVENTORIES)), *more))
+    return installer.install(Environment(host_platform(), root, (), ()))
+
+
+@cache
+def without_icu() -> dict[str, str]:
+    """What .NET must be told if this machine lacks that library."""
+    return {} if ctypes.util.find_library("icuuc") else {"DOTNET_SYSTEM_GLOBALIZATION_INVARIANT": "1"}

@@ -40,21 +40,25 @@ def install_release(release: Release, folder: str, observer: Observer) -> str:
 
     def build(target: str) -> None:
         observer.preparing(f"fetching {release.file}")
-        with tempfile.TemporaryFile(dir=folder) as archive:
-            if _download(release, archive) != release.sha256:
-                message = f"{release.file} does not have the checksum that GitHub lists"
-                raise MachineError("checksum_mismatch", message, "Nothing of it was run. Check any proxy on the way.")
-            archive.seek(0)
-            done = subprocess.run(["tar", "-xzf", "-", "--no-same-owner", "-C", target], stdin=archive, check=False)
-        if done.returncode:
-            raise MachineError("runner_unavailable", f"{release.file} cannot be unpacked", "Check the free disk.")
-        hand_over(target, sandbox_owner())
+        unpack_release(release, target)
 
     releases, name = SealedFolders(folder), f"runner-{release.sha256}"
     installed = releases.ensure(name, build)
     for other in [other for other, _, _ in releases.entries() if other != name]:
         releases.evict(other)
     return installed
+
+
+def unpack_release(release: Release, target: str) -> None:
+    with tempfile.TemporaryFile(dir=os.path.dirname(target)) as archive:
+        if _download(release, archive) != release.sha256:
+            message = f"{release.file} does not have the checksum that GitHub lists"
+            raise MachineError("checksum_mismatch", message, "Nothing of it was run. Check any proxy on the way.")
+        archive.seek(0)
+        done = subprocess.run(["tar", "-xzf", "-", "--no-same-owner", "-C", target], stdin=archive, check=False)
+    if done.returncode:
+        raise MachineError("runner_unavailable", f"{release.file} cannot be unpacked", "Check the free disk.")
+    hand_over(target, sandbox_owner())
 
 
 def _download(release: Release, sink: IO[bytes]) -> str:

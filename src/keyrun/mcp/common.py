@@ -54,12 +54,15 @@ class _Server(MCPServer):
         return _error(UsageError("usage", f"{name}: {problems[0]}", f"It takes: {', '.join(known[name])}."))
 
 
-def make_server(tools: object, on_actions: object, on_placement: object, instructions: str) -> MCPServer:
+def make_server(
+    tools: object, on_actions: object, on_placement: object, on_pools: object, instructions: str
+) -> MCPServer:
     server = _Server("keyrun", instructions=instructions, version=version("keyrun"), log_level="WARNING")
     for holder, names in (
         (tools, ("ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget")),
         (on_actions, ("ci_verdict", "ci_rerun", "ci_overview", "ci_costs")),
         (on_placement, ("ci_placement", "ci_request_placement", "ci_run_placement")),
+        (on_pools, ("ci_pools", "ci_pool_jobs", "ci_pool_job")),
     ):
         for name in names:
             hints = ToolAnnotations(read_only_hint=name not in _ACTING, destructive_hint=name == "ci_run_placement")

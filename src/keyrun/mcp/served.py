@@ -36,6 +36,7 @@ from keyrun.mcp.common import (
 )
 from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
 from keyrun.mcp.placement import PlacementTools
+from keyrun.mcp.pools import PoolTools
 from keyrun.model.errors import UsageError
 from keyrun.remote.client import Client
 from keyrun.remote.naming import repository_name
@@ -216,5 +217,7 @@ def served_app(own_url: str) -> Starlette:
     # A bearer token is needed for every request, which a page in a browser cannot borrow.
     any_host = TransportSecuritySettings(enable_dns_rebinding_protection=False)
     on_placement = PlacementTools(ask, connect, lambda repo: repo)
-    server = make_server(ServedTools(connect), ActionsTools(ask), on_placement, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
+    server = make_server(
+        ServedTools(connect), ActionsTools(ask), on_placement, PoolTools(connect), f"{_INSTRUCTIONS}\n{ON_ACTIONS}"
+    )
     return server.streamable_http_app(stateless_http=True, json_response=True, transport_security=any_host)

@@ -46,6 +46,7 @@ from keyrun.mcp.common import (
 )
 from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
 from keyrun.mcp.placement import PlacementTools
+from keyrun.mcp.pools import PoolTools
 from keyrun.mcp.served import ServedTools
 from keyrun.model.observer import Observer
 from keyrun.model.plain import plain
@@ -269,7 +270,8 @@ def serve(folder: str) -> None:
         return ask(folder, Observer(), repo, question, is_all=is_all)
 
     on_placement = PlacementTools(asking, lambda _: Client.from_environment(), partial(name_on_server, folder))
-    server = make_server(tools, ActionsTools(asking), on_placement, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
+    on_pools = PoolTools(lambda _: Client.from_environment())
+    server = make_server(tools, ActionsTools(asking), on_placement, on_pools, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
     try:
         with suppress(KeyboardInterrupt):
             server.run()

@@ -4,7 +4,17 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from keyrun.model.observer import Observer
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
+
+
+class Logged(Observer):
+    def warning(self, message: str) -> None:
+        logging.getLogger(__name__).warning(message)
+
+    def prepared(self, label: str) -> None:
+        logging.getLogger(__name__).info(f"done {label}")
 
 
 class _AsJson(logging.Formatter):

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from keyrun.admission.prices import Size
 from keyrun.execute.gpus import gpus_here
 from keyrun.model.errors import KeyrunError, UsageError
-from keyrun.model.observer import Observer
 from keyrun.model.plain import plain, revive
 from keyrun.remote.client import Client, Unreachable
 from keyrun.remote.messages import Assignment, Claimed, Enrolled, Heartbeat
@@ -26,7 +25,7 @@ from keyrun.toolchains.host import host_platform
 from keyrun.worker.attempt import Attempt
 from keyrun.worker.bench import Bench
 from keyrun.worker.guests import Guests
-from keyrun.worker.logs import log_as_json
+from keyrun.worker.logs import Logged, log_as_json
 
 _CLAIM_WAIT_S = 20
 _PULSE_S = 0.25
@@ -44,14 +43,6 @@ class Options(NamedTuple):
     is_canary: bool = False
 
 
-class _Logged(Observer):
-    def warning(self, message: str) -> None:
-        _log.warning(message)
-
-    def prepared(self, label: str) -> None:
-        _log.info(f"done {label}")
-
-
 class Worker:
     def __init__(self, client: Client, settings: Settings, options: Options) -> None:
         self._client = client
@@ -64,11 +55,11 @@ class Worker:
             hint = "Make one with `keyrun token create --role worker --tier shared`."
             raise UsageError("forbidden", f"KEYRUN_TOKEN has the role {token['role']}, and not worker", hint)
         self._is_mixed = token["tier"] == "mixed"
-        self._settings, self._slot = _own_folder(settings, token["id"])
+        self._settings, self._slot = own_folder(settings, token["id"])
         tiers = ["shared", "protected", "untrusted"] if self._is_mixed else [token["tier"]]
-        self._signers = {tier: signer_at(f"{self._settings.home}/{tier}.key", _Logged()) for tier in tiers}
+        self._signers = {tier: signer_at(f"{self._settings.home}/{tier}.key", Logged()) for tier in tiers}
         self._vm = read_vm_settings()
-        self._guests = Guests(client, self._settings, self._vm, _Logged())
+        self._guests = Guests(client, self._settings, self._vm, Logged())
 
     def run(self) -> None:
         """The first signal lets running tasks end. The second stops them, and they run again elsewhere."""
@@ -106,7 +97,7 @@ class Worker:
             attempt.cancel.set()
 
     def _new_bench(self, *, is_for_strangers: bool) -> Bench:
-        return Bench(self._settings, _Logged(), self._quitting, self._guests.pool, is_for_strangers=is_for_strangers)
+        return Bench(self._settings, Logged(), self._quitting, self._guests.pool, is_for_strangers=is_for_strangers)
 
     def _bench_for(self, assignment: Assignment, benches: list[Bench]) -> Bench:
         is_for_strangers = self._is_mixed and assignment.origin.tier == "untrusted"
@@ -222,7 +213,7 @@ def work(client: Client, settings: Settings, options: Options) -> int:
     return 0
 
 
-def _own_folder(settings: Settings, token_id: str) -> tuple[Settings, FileLock]:
+def own_folder(settings: Settings, token_id: str) -> tuple[Settings, FileLock]:
     """Each token has its own keys and caches, and so has each of several processes that share one."""
     make_state_folder(settings.home)
     for number in itertools.count(1):

@@ -44,6 +44,7 @@ class NewRepository(Rules):
     url: LongText
     forge: values.SourceKind | None = None
     insights_only: bool = Field(default=False, description="Read its GitHub Actions, and run nothing.")
+    pools_only: bool = Field(default=False, description="Only serve its jobs from pools. On GitHub, as insights_only.")
 
 
 class RepositoryChanges(Rules):
@@ -64,6 +65,7 @@ class NewToken(Body):
     repositories: Annotated[list[RepoName], Field(min_length=1, max_length=100)] | None = None
     session: Text | None = None
     campaign: Text | None = None
+    pool: Text | None = None
     expires_in_s: float | None = Field(default=None, gt=0, le=100 * 365 * 86_400)
 
 
@@ -86,6 +88,7 @@ class NewApp(Body):
     url: Url = "https://github.com"
     organization: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,100}$")] | None = None
     name: Text | None = None
+    for_pools: bool = Field(default=False, description="It may also register runners.")
 
 
 @routes("GET /repos", "read")
@@ -97,9 +100,8 @@ def list_repositories(hub: TheHub, caller: TheCaller) -> values.Repositories:
 def add_repository(hub: TheHub, caller: TheCaller, new: NewRepository, own_url: OwnUrl) -> values.AddedRepository:
     given = new.model_dump(include=set(values.Policy._fields), exclude_none=True)
     policy = values.Policy(**{field: tuple(patterns) for field, patterns in given.items()})
-    return repositories.add(
-        hub, caller, new.name, new.url, new.forge, new.token, policy, own_url, is_insights_only=new.insights_only
-    )
+    only = {"is_insights_only": new.insights_only, "is_pools_only": new.pools_only}
+    return repositories.add(hub, caller, new.name, new.url, new.forge, new.token, policy, own_url, **only)
 
 
 @routes("PATCH /repos", "administer")
@@ -224,4 +226,4 @@ def expire(hub: TheHub, caller: TheCaller) -> values.Expired:
 
 @routes("POST /github/app", "own")
 def set_up_github_app(hub: TheHub, caller: TheCaller, new: NewApp, own_url: OwnUrl) -> values.SetupLink:
-    return github_setup.begin(hub, caller, new.url, new.organization, new.name, own_url)
+    return github_setup.begin(hub, caller, new.url, new.organization, new.name, own_url, new.for_pools)

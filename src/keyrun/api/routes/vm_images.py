@@ -51,12 +51,12 @@ def roll_back_image(hub: TheHub, caller: TheCaller, image: Text) -> ServerImages
     return vm_images.decide(hub, caller, image, "rollback")
 
 
-@routes("GET /vm/offer", ("read", "work"))
+@routes("GET /vm/offer", ("read", "work", "host"))
 def offer_image(hub: TheHub, image: Text | None = None, platform: Text | None = None) -> ImageOffer:
     """That image, or else the platform's current one."""
     return vm_images.offer(hub, image, platform)
 
 
-@routes("GET /vm/images/{image}/parts/{part}", ("read", "work"), gives=BYTES)
+@routes("GET /vm/images/{image}/parts/{part}", ("read", "work", "host"), gives=BYTES)
 def image_part(hub: TheHub, image: Text, part: Literal["kernel", "initramfs", "root"]) -> Response:
     return StreamingResponse(vm_images.part(hub, image, part), media_type=BYTES)

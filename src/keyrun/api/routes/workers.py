@@ -3,8 +3,9 @@
 import asyncio
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import anyio
 from fastapi import Query, Request
@@ -21,6 +22,8 @@ from keyrun.model.plain import revive
 from keyrun.model.results import Execution, Isolation
 from keyrun.model.trust import Origin
 from keyrun.remote.messages import Claimed, Digests, Enrolled, Heartbeat, Started, VmState
+
+T = TypeVar("T")
 
 routes = Routes("workers")
 
@@ -109,20 +112,25 @@ def enroll(hub: TheHub, caller: TheCaller, about: Enrolment) -> Enrolled:
 @routes("POST /workers/{worker}/claim", "work")
 async def claim(request: Request, hub: TheHub, caller: TheCaller, worker: Text, asked: Claim) -> Claimed:
     """Waits up to `wait_s` for a task."""
-    deadline, seen, asked_at = time.monotonic() + asked.wait_s, None, 0.0
+    return await awaited_claim(
+        request, hub, asked.wait_s, lambda: claims.claim(hub, caller, worker, asked.instance), Claimed(None)
+    )
+
+
+async def awaited_claim(request: Request, hub: Hub, wait_s: float, claim: Callable[[], T], nothing: T) -> T:
+    deadline, seen, asked_at = time.monotonic() + wait_s, None, 0.0
     while not await request.is_disconnected():
         news: asyncio.Event = request.app.state.news
         version = await anyio.to_thread.run_sync(hub.setting, "queue_version")
         if version != seen or time.monotonic() - asked_at > _ASK_S:
             seen, asked_at = version, time.monotonic()
-            claimed = await anyio.to_thread.run_sync(claims.claim, hub, caller, worker, asked.instance)
-            if claimed != Claimed(None):
+            if (claimed := await anyio.to_thread.run_sync(claim)) != nothing:
                 return claimed
         if time.monotonic() >= deadline or hub.stopping.is_set():
             break
         with suppress(TimeoutError):
             await asyncio.wait_for(news.wait(), _LOOK_S)
-    return Claimed(None)
+    return nothing
 
 
 @routes("POST /workers/{worker}/heartbeat", "work")

@@ -40,7 +40,8 @@ class Connection:
     async def open(self) -> None:
         try:
             async with asyncio.timeout(2 * self.link.deadline_s):
-                self.link.token = await credential(os.environ, self.link.url, self.link.deadline_s)
+                link = self.link
+                link.token = link.credential or await credential(os.environ, link.url, link.deadline_s)
                 self.session = _session(await self.link.post("/api/v1/cache/sessions", self._asked))
         except Refusal as refusal:
             self._is_refused = True

@@ -63,8 +63,9 @@ class Breaker:
 
 
 class Link:
-    def __init__(self, url: str, deadline_s: float) -> None:
-        self.url, self.deadline_s, self.token = url, deadline_s, ""
+    def __init__(self, url: str, deadline_s: float, credential: str | None = None) -> None:
+        """With no `credential`, the environment has it."""
+        self.url, self.deadline_s, self.credential, self.token = url, deadline_s, credential, ""
         self._http = client_for(url)
         self.turn = asyncio.Semaphore(_AT_ONCE)
         """Taken around a request, so that waiting for one's turn is not held against the server."""
@@ -99,6 +100,9 @@ class Link:
             raise Outage(
                 "it could not be reached" if isinstance(error, httpx.ConnectError) else "it broke off"
             ) from None
+
+    async def close(self) -> None:
+        await self._http.aclose()
 
     async def post(self, path: str, body: object, **options: Any) -> Any:
         async with self.open("POST", path, json=body, **options) as answer:

@@ -42,8 +42,7 @@ def npm(gateway: Gateway) -> Env:
         name.replace("_", "-") in ("proxy", "https-proxy", "ca", "ca[]") and value for name, value in options.items()
     ):
         raise Unwired("it has a proxy or an authority of its own in .npmrc")
-    settings = {"proxy": proxy, "https_proxy": proxy, "fetch_timeout": str(_PATIENCE_S * 1000)}
-    env = {f"{tool}_config_{name}": value for tool in ("npm", "pnpm") for name, value in settings.items()}
+    env = npm_proxy(proxy)
     if upstream.url.startswith("https:"):
         env["NODE_EXTRA_CA_CERTS"] = _bundle(gateway, "node.pem", extra := os.environ.get("NODE_EXTRA_CA_CERTS"))
         if options.get("cafile"):  # with which npm looks at no other authority
@@ -56,7 +55,7 @@ def pip(gateway: Gateway) -> Env:
         return {}
     if (options := pip_options()).get("proxy"):
         raise Unwired("it has a proxy of its own")
-    env = {"PIP_PROXY": proxy, "PIP_TIMEOUT": str(_PATIENCE_S)}
+    env = pip_proxy(proxy)
     if upstream.url.startswith("https:"):
         # Some releases prefer these to PIP_CERT.
         overriding = [name for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE") if os.environ.get(name)]
@@ -87,6 +86,15 @@ def uv(gateway: Gateway) -> Env:
 
 
 PACKAGE_MANAGERS: dict[str, Callable[[Gateway], Env]] = {wire.__name__: wire for wire in (go, npm, pip, uv)}
+
+
+def npm_proxy(proxy: str) -> Env:
+    settings = {"proxy": proxy, "https_proxy": proxy, "fetch_timeout": str(_PATIENCE_S * 1000)}
+    return {f"{tool}_config_{name}": value for tool in ("npm", "pnpm") for name, value in settings.items()}
+
+
+def pip_proxy(proxy: str) -> Env:
+    return {"PIP_PROXY": proxy, "PIP_TIMEOUT": str(_PATIENCE_S)}
 
 
 def _proxy(gateway: Gateway) -> str | None:

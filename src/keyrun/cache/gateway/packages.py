@@ -36,9 +36,14 @@ class PackageProxy(Server):
     """A package that is being published passes through."""
 
     def __init__(
-        self, view: JobView, loop: asyncio.AbstractEventLoop, secret: str, warn: Callable[[str], None]
+        self,
+        view: JobView,
+        loop: asyncio.AbstractEventLoop,
+        secret: str,
+        warn: Callable[[str], None],
+        authority: Authority | None,
     ) -> None:
-        self.authority = Authority("keyrun cache gateway")
+        self.authority = authority or Authority("keyrun cache gateway")
         super().__init__(
             self._respond, self.authority, lambda _: warn("a client does not trust the cache's gateway; see --without")
         )
@@ -46,6 +51,10 @@ class PackageProxy(Server):
         self._upstream = Upstream(view.staging, 1 << 62)
         mirrored = (each for each in view.upstreams if each.protocol in ("npm", "pypi"))
         self._origins = {origin_of(url)[1:] for each in mirrored for url in (each.url, each.files) if url}
+
+    def stop(self) -> None:
+        super().stop()
+        self._upstream.close()
 
     def admits(self, headers: Mapping[str, str]) -> bool:
         return hmac.compare_digest(headers.get("proxy-authorization", "").encode("latin-1"), self._login)

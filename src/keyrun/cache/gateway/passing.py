@@ -13,14 +13,12 @@ _CONNECT_S = 30
 
 
 def pass_on(client: socket.socket, target: Origin) -> None:
-    with _connected(target) as other:
+    with connect_to(target, proxy_for(target)) as other:
         threading.Thread(target=_copy, args=(client, other), daemon=True).start()
         _copy(other, client)
 
 
-def _connected(target: Origin) -> socket.socket:
-    """Through this machine's own proxy, if it has one."""
-    proxy = proxy_for(target)
+def connect_to(target: Origin, proxy: str | None) -> socket.socket:
     other = socket.create_connection((origin_of(proxy) if proxy else target)[1:], _CONNECT_S)
     try:
         if proxy:

@@ -20,7 +20,7 @@ from keyrun.cache.gateway.identity import HELD
 from keyrun.cache.gateway.link import Link
 from keyrun.cache.gateway.package_wiring import PACKAGE_MANAGERS
 from keyrun.cache.gateway.serving import Serving
-from keyrun.cache.gateway.wiring import BUILD_TOOLS, SCCACHE_SOCKET, Env, Gateway, Unwired
+from keyrun.cache.gateway.wiring import BUILD_TOOLS, SCCACHE_SOCKET, Env, Gateway, Unwired, addresses
 from keyrun.cache.rule import TokenClass
 from keyrun.egress.messages import BadSetting
 from keyrun.model.errors import MachineError, UsageError
@@ -94,7 +94,7 @@ def _asked(workdir: str, options: Options) -> dict[str, object]:
 
 
 def _wired(gateway: Gateway, without: Collection[str], warn: Callable[[str], None]) -> Env:
-    env = {"KEYRUN_CACHE_URL": gateway.url, "KEYRUN_CACHE_REGISTRY": f"{gateway.address}/{gateway.secret}"}
+    env = addresses(gateway)
     for tool, wire in (BUILD_TOOLS | PACKAGE_MANAGERS).items():
         try:
             env |= {} if tool in without else wire(gateway)

@@ -7,8 +7,9 @@ import os
 import secrets
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import uvicorn
 
@@ -17,7 +18,7 @@ from keyrun.cache.calls import Call, Receive, Scope, Send, no_route
 from keyrun.cache.core import Cache
 from keyrun.cache.gateway.connection import Connection
 from keyrun.cache.gateway.link import Link, damaged
-from keyrun.cache.gateway.view import JobView
+from keyrun.cache.gateway.view import JobView, Watcher
 from keyrun.cache.gateway.wiring import GO_SOCKET, Gateway
 from keyrun.cache.protocols import gocacheprog
 from keyrun.cache.tokens import new_token
@@ -28,22 +29,43 @@ from keyrun.model.errors import UsageError
 from keyrun.model.wording import counted
 from keyrun.store.store import Store
 
+if TYPE_CHECKING:
+    from keyrun.egress.authority import Authority
+
+
+class Prepared(NamedTuple):
+    """What a job's tools were told before their gateway was started."""
+
+    secret: str
+    token: str
+    authority: "Authority"
+    watch: Watcher
+
 
 class Serving:
     """Others on this machine can reach its ports, so every request must show what only the command was given."""
 
-    def __init__(self, store: Store, link: Link, asked: Mapping[str, object], warn: Callable[[str], None]) -> None:
-        self._store, self._warn = store, warn
+    def __init__(
+        self,
+        store: Store,
+        link: Link,
+        asked: Mapping[str, object],
+        warn: Callable[[str], None],
+        prepared: Prepared | None = None,
+    ) -> None:
+        self._store, self._warn, self._prepared = store, warn, prepared
         self._connection = Connection(link, asked, warn)
-        self._secret = secrets.token_hex(16)
+        self._secret = prepared.secret if prepared else secrets.token_hex(16)
+        self._lasting = ExitStack()
         self._listeners = AsyncExitStack()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, folder: str, workdir: str, *, with_grpc: bool) -> Gateway:
         await self._connection.open()
-        session = self._connection.session
-        self._token = new_token(session.token_class if session else "pull-request")
-        view = self._view = JobView(self._connection, self._store, self._secret)
+        session, prepared = self._connection.session, self._prepared
+        self._token = prepared.token if prepared else new_token(session.token_class if session else "pull-request")
+        watch = prepared.watch if prepared else lambda *_: None
+        view = self._view = JobView(self._connection, self._store, self._secret, watch)
         listener = _listener()
         config = uvicorn.Config(
             self._answer, interface="asgi3", http=Http,
@@ -51,10 +73,12 @@ class Serving:
             proxy_headers=False, server_header=False, timeout_keep_alive=3600,
         )  # fmt: skip
         self._dropping = asyncio.create_task(self._drop_purged())
-        work = uvicorn.Server(config).serve([listener]), self._connection.maintain(), view.uploads.keep_trying()
+        self._http = uvicorn.Server(config)
+        work = self._http.serve([listener]), self._connection.maintain(), view.uploads.keep_trying()
         self._tasks = list(map(asyncio.create_task, work))
         converse = partial(gocacheprog.converse, view, self._go_fallback)
         self._go = await asyncio.start_unix_server(converse, os.path.join(folder, GO_SOCKET))
+        self._lasting.callback(self._go.close)
         address, state = f"127.0.0.1:{listener.getsockname()[1]}", self._store.settings.home
         gateway = Gateway(address, self._secret, self._token, folder, state, view.upstreams, workdir, bool(session))
         if with_grpc:
@@ -65,8 +89,11 @@ class Serving:
         if view.upstream("npm") or view.upstream("pypi"):
             from keyrun.cache.gateway.packages import PackageProxy
 
-            proxy = PackageProxy(view, asyncio.get_running_loop(), self._secret, self._warn)
+            proxy = PackageProxy(
+                view, asyncio.get_running_loop(), self._secret, self._warn, prepared.authority if prepared else None
+            )
             proxy.start(listener := _listener())
+            self._lasting.callback(proxy.stop)
             url = f"http://keyrun:{self._secret}@127.0.0.1:{listener.getsockname()[1]}"
             gateway = gateway._replace(proxy=url, authority=proxy.authority.certificate)
         return gateway
@@ -81,6 +108,17 @@ class Serving:
         await asyncio.gather(self._drop_purged(), self._connection.report())
         await self._connection.finish(has_passed=has_passed)
         await self._listeners.aclose()
+
+    async def close(self) -> None:
+        """For a process that goes on."""
+        self._lasting.close()
+        if self._tasks:
+            self._http.should_exit = self._http.force_exit = True
+            await asyncio.wait(self._tasks[:1])
+        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._connection.link.close()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         call, path = Call(scope, receive, send), scope["path"]

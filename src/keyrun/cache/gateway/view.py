@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
@@ -23,13 +23,15 @@ from keyrun.egress.messages import FetchError
 from keyrun.store.store import Store
 
 _Name = tuple[str, str]
+Watcher = Callable[[Found | None, int, float], None]
+"""Is told of each restore, with its bytes and seconds, and of each miss."""
 
 
 class JobView(Cache):
     max_entry = 1 << 62
 
-    def __init__(self, connection: Connection, store: Store, secret: str) -> None:
-        self._connection, self._secret = connection, secret
+    def __init__(self, connection: Connection, store: Store, secret: str, watch: Watcher) -> None:
+        self._connection, self._secret, self._watch = connection, secret, watch
         self.near = Near(store)
         self.uploads, self._fetcher = Uploads(connection, self.near), Fetcher(connection, self.near)
         self.staging = self.near.staging
@@ -92,9 +94,11 @@ class JobView(Cache):
         entry = found.entry
         seconds += self._promised.pop((entry.protocol, entry.key), (None, 0))[1]
         self._connection.count(entry.protocol, entry.key, found.tier, size, seconds)
+        self._watch(found, size, seconds)
 
     def missed(self, protocol: str) -> None:
         self._connection.count(protocol, "", "miss", 0, 0)
+        self._watch(None, 0, 0)
 
     def link(self, method: str, path: str) -> str:
         return f"/{self._secret}{path}"

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tomli_w
 
@@ -17,7 +17,7 @@ from keyrun.store.folders import write_atomically
 Env = dict[str, str]
 
 GO_SOCKET, SCCACHE_SOCKET = "go", "sccache"
-_GRADLE = """\
+GRADLE_SCRIPT = """\
 def address = System.getenv('KEYRUN_CACHE_URL')
 if (address) {
     gradle.settingsEvaluated { settings ->
@@ -64,6 +64,10 @@ class Unwired(Exception):
     """Why a tool is left as it is."""
 
 
+def addresses(gateway: Gateway) -> Env:
+    return {"KEYRUN_CACHE_URL": gateway.url, "KEYRUN_CACHE_REGISTRY": f"{gateway.address}/{gateway.secret}"}
+
+
 def actions(gateway: Gateway) -> Env:
     root = f"http://{gateway.address}/"
     return {
@@ -98,13 +102,19 @@ def ccache(gateway: Gateway) -> Env:
 
 
 def bazel(gateway: Gateway) -> Env:
+    return {
+        "BAZELRC": ",".join(
+            filter(None, [os.environ.get("BAZELRC"), gateway.write("bazelrc", bazel_settings(gateway))])
+        )
+    }
+
+
+def bazel_settings(gateway: Gateway) -> str:
     cache = f"grpc://127.0.0.1:{gateway.grpc_port}" if gateway.grpc_port else f"http://{gateway.address}/cache/bazel"
     flags = (
         f"--remote_cache={cache} --remote_header='authorization=Bearer {gateway.token}' --noremote_cache_compression"
     )
-    return {
-        "BAZELRC": ",".join(filter(None, [os.environ.get("BAZELRC"), gateway.write("bazelrc", f"build {flags}\n")]))
-    }
+    return f"build {flags}\n"
 
 
 def gocache(gateway: Gateway) -> Env:
@@ -133,8 +143,8 @@ def gradle(gateway: Gateway) -> Env:
             for name in set(os.listdir(os.path.join(own, folder))) - {"init.d"}:
                 with suppress(FileExistsError):
                     os.symlink(os.path.join(own, folder, name), os.path.join(linked, name))
-    if read_text(script := os.path.join(other, "init.d/keyrun.gradle")) != _GRADLE:
-        write_atomically(script, _GRADLE.encode())
+    if read_text(script := os.path.join(other, "init.d/keyrun.gradle")) != GRADLE_SCRIPT:
+        write_atomically(script, GRADLE_SCRIPT.encode())
     # As a property, which --no-build-cache still overrides.
     return {
         "GRADLE_USER_HOME": other,
@@ -153,18 +163,23 @@ def containers(gateway: Gateway) -> Env:
         settings = tomllib.loads(next((read_text(path) for path in paths if path and os.path.exists(path)), ""))
         if "registries" in settings:
             raise Unwired("registries.conf is in its first format, which has no mirrors")
-        listed = settings.setdefault("registry", [])
-        for name in (each.name for each in gateway.upstreams if each.name):
-            if not (known := next((each for each in listed if each.get("prefix", each.get("location")) == name), None)):
-                listed.append(known := {"location": name})
-            known["mirror"] = [
-                {"location": f"{gateway.address}/{gateway.secret}/{name}", "insecure": True},
-                *known.get("mirror", []),
-            ]
-        listed.append({"location": gateway.address, "insecure": True})
+        text = with_mirrors(settings, gateway)
     except (tomllib.TOMLDecodeError, AttributeError, TypeError):
         raise Unwired("registries.conf cannot be read") from None
-    return {"CONTAINERS_REGISTRIES_CONF": gateway.write("registries.conf", tomli_w.dumps(settings))}
+    return {"CONTAINERS_REGISTRIES_CONF": gateway.write("registries.conf", text)}
+
+
+def with_mirrors(settings: dict[str, Any], gateway: Gateway) -> str:
+    listed = settings.setdefault("registry", [])
+    for name in (each.name for each in gateway.upstreams if each.name):
+        if not (known := next((each for each in listed if each.get("prefix", each.get("location")) == name), None)):
+            listed.append(known := {"location": name})
+        known["mirror"] = [
+            {"location": f"{gateway.address}/{gateway.secret}/{name}", "insecure": True},
+            *known.get("mirror", []),
+        ]
+    listed.append({"location": gateway.address, "insecure": True})
+    return tomli_w.dumps(settings)
 
 
 BUILD_TOOLS: dict[str, Callable[[Gateway], Env]] = {

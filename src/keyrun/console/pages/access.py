@@ -71,7 +71,12 @@ def audit_log(visit: TheVisit, hub: TheHub, before: Number | None = None) -> Res
 
 
 def _tokens(visit: TheVisit, hub: TheHub, made: CreatedToken | None) -> Response:
-    return visit.page("tokens", tokens=access.list_tokens(hub, visit.caller).tokens, made=made, roles=list(RIGHTS))
+    return visit.page(
+        "tokens",
+        tokens=access.list_tokens(hub, visit.caller).tokens,
+        made=made,
+        roles=[role for role in RIGHTS if role != "pool"],
+    )
 
 
 def _people(visit: TheVisit, hub: TheHub, link: SetupLink | None) -> Response:

@@ -17,7 +17,7 @@ _RUNS = 10
 @pages("GET /", "read")
 def home(visit: TheVisit, hub: TheHub) -> Response:
     known = repositories.visible(hub, visit.caller)
-    if known and all(repo.is_insights_only for repo in known):
+    if known and all(repo.is_insights_only and repo.forge == "github" for repo in known):
         return visit.go_to("ci")
     return run_list(visit) if known else repository_list(visit, hub)
 
