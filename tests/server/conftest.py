@@ -11,7 +11,9 @@ def pytest_collection_modifyitems(items):
     """Each shared server runs in one of pytest's processes only, for even an idle one takes processor time."""
     for item in items:
         used = {*item.fixturenames, item.callspec.params.get("site") if hasattr(item, "callspec") else None}
-        if shared := next((name for name in ("scaled", "single", "bare", "served", "cached") if name in used), None):
+        if shared := next(
+            (name for name in ("scaled", "single", "bare", "served", "cached", "pooled") if name in used), None
+        ):
             item.add_marker(pytest.mark.xdist_group(shared))
 
 
@@ -56,7 +58,7 @@ def scaled(tmp_path_factory, postgres, minio):
 @pytest.fixture(scope="package")
 def bare(tmp_path_factory):
     """With no worker, for tests that play one."""
-    with Site(tmp_path_factory.mktemp("bare"), worker={"enabled": False}, lease="10m") as site:
+    with Site(tmp_path_factory.mktemp("bare"), worker={"enabled": False}, lease="10m", pools={"poll": "1s"}) as site:
         yield site
 
 

@@ -31,16 +31,17 @@ from tests.support.hand_worker import HandWorker
 from tests.support.health import heartbeat, job_report
 from tests.support.made_up_images import push_made_up
 from tests.support.placement import CI, workflows
+from tests.support.pools import Pool
 from tests.support.repo import wait_until
 from tests.support.site import Site
 
 MIB = 1 << 20
-ROLES = {"viewer", "agent", "member", "admin", "owner", "worker", "monitor", "health"}
+ROLES = {"viewer", "agent", "member", "admin", "owner", "worker", "monitor", "health", "pool"}
 ANYONE = ROLES - {"health"} | {"none", "unknown", "revoked", "expired"}
 READERS = {"viewer", "agent", "member", "admin", "owner"}
 RUNNERS = {"agent", "member", "admin", "owner"}
 ADMINS = {"admin", "owner"}
-WORKERS = {"worker"}
+WORKERS, HOSTS = {"worker"}, {"pool"}
 BY_ITS_OWN_PROOF = set()
 WHO_MAY = {
     "GET /api/v1/health/key": {"health"},
@@ -136,13 +137,32 @@ WHO_MAY = {
     "POST /api/v1/cache/writers/{writer}/purge": ADMINS,
     "POST /api/v1/cache/sessions": ANYONE,  # which it lets in, test_identity.py says
     "GET /api/v1/vm/images": READERS,
-    "GET /api/v1/vm/offer": READERS | WORKERS,
-    "GET /api/v1/vm/images/{image}/parts/{part}": READERS | WORKERS,
+    "GET /api/v1/vm/offer": READERS | WORKERS | HOSTS,
+    "GET /api/v1/vm/images/{image}/parts/{part}": READERS | WORKERS | HOSTS,
     "POST /api/v1/vm/missing": ADMINS,
     "PUT /api/v1/vm/upload": ADMINS,
     "POST /api/v1/vm/images": ADMINS,
     "POST /api/v1/vm/images/{image}/promote": ADMINS,
     "POST /api/v1/vm/images/{image}/rollback": ADMINS,
+    "GET /api/v1/pools": READERS,
+    "GET /api/v1/pools/{pool}": READERS,
+    "GET /api/v1/pools/{pool}/load": READERS,
+    "GET /api/v1/pool-jobs": READERS,
+    "GET /api/v1/pool-jobs/{job}": READERS,
+    "POST /api/v1/pools": ADMINS,
+    "PATCH /api/v1/pools/{pool}": ADMINS,
+    "DELETE /api/v1/pools/{pool}": ADMINS,
+    "PUT /api/v1/pool-sources": ADMINS,
+    "POST /api/v1/pool-incidents/{incident}/resolve": ADMINS,
+    "POST /api/v1/pool-hosts": HOSTS,
+    "POST /api/v1/pool-hosts/{host}/claim": HOSTS,
+    "POST /api/v1/pool-hosts/{host}/heartbeat": HOSTS,
+    "POST /api/v1/pool-runners/{runner}/program": HOSTS,
+    "POST /api/v1/pool-runners/{runner}/registration": HOSTS,
+    "POST /api/v1/pool-runners/{runner}/admission": HOSTS,
+    "POST /api/v1/pool-runners/{runner}/secret": HOSTS,
+    "POST /api/v1/pool-runners/{runner}/conclusion": HOSTS,
+    "POST /api/v1/pool-runners/{runner}/end": HOSTS,
     "POST /api/v1/workers": WORKERS,
     "POST /api/v1/workers/{worker}/claim": WORKERS,
     "POST /api/v1/workers/{worker}/heartbeat": WORKERS,
@@ -203,7 +223,9 @@ def schema(single):
 
 @pytest.fixture(scope="module")
 def tokens(single):
-    made = {role: single.token(role, **{"tier": "shared"} if role == "worker" else {}) for role in ROLES}
+    single.api("POST", "/pools", body={"name": "idle"})
+    more = {"worker": {"tier": "shared"}, "pool": {"pool": "idle"}}
+    made = {role: single.token(role, **more.get(role, {})) for role in ROLES}
     revoked = single.api("POST", "/tokens", body={"role": "owner"})
     single.api("GET", "/token", revoked["token"])
     single.api("DELETE", f"/tokens/{revoked['id']}")
@@ -374,8 +396,11 @@ def tour(site, hub, folder, neighbour):
     send("GET", f"/vm/images/{image}/parts/root")
     for what in ("promote", "rollback"):
         site.api("POST", f"/vm/images/{image}/{what}")
+    tour_pool(site, hub, name, hosted.slug)
     for path in (
         "/vm/images",
+        "/pools",
+        "/pool-jobs",
         "/repos",
         "/runs",
         "/budgets",
@@ -396,6 +421,24 @@ def tour(site, hub, folder, neighbour):
     site.api("POST", "/expire")
     project.api("DELETE", "/repos")
     return name, run, worker.id, worker.token_id, head
+
+
+def tour_pool(site, hub, name, slug):
+    site.api("PUT", "/pool-sources", body={"token": hub.token}, repo=name)
+    queued, pool = hub.queue_job(slug, labels=["keyrun-4c"]), Pool(site, name)
+    pool.hub, host = hub, pool.hand_host()
+    host.stop()
+    pool.set(overcommit=2)
+    host.ask(order := host.start(), "program", processor="x64")
+    host.take(order, queued)
+    host.finish(order, queued, image="0" * 64)
+    hub.queue_job(slug, labels=["keyrun-4c"])
+    for _ in range(2):
+        host.end(host.start(), "failed")
+    pool.job(verdict="passed")
+    site.api("POST", f"/pool-incidents/{pool.shown['incidents'][0]['incident']}/resolve")
+    site.api("GET", f"/pools/{name}/load")
+    site.api("DELETE", f"/pools/{name}")
 
 
 def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none_of_them(bare, schema, tmp_path):
@@ -425,13 +468,14 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
             assert kind in documented[route_of(response.request)]["requestBody"]["content"]
     # These answer with types that the tour has seen. Other tests call them.
     untoured = {"hooks/github", "hooks/repos/{repo}", "runs/{run}/report", "leases/{lease}/search"}
+    untoured.add("pool-runners/{runner}/secret")
     reached = {route_of(each.request) for each in answers if each.status_code < 400}
     assert set(documented) - reached == {f"POST /api/v1/{path}" for path in untoured}
 
     its_own = {
         f"GET /api/v1/{path}"
         for path in ["repos", "runs", "budgets", "workers", "token", "tokens", "audit-log", "queue", "cache/stats"]
-    }
+    } | {"GET /api/v1/pools", "GET /api/v1/pool-jobs"}
     for response in granted:
         asked = response.request
         is_its_own = not asked.url.query and route_of(asked) in its_own

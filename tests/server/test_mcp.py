@@ -58,7 +58,7 @@ def test_every_tool_works_on_a_pull_request_with_the_callers_own_rights(single, 
             assert (await called(client, "ci_status", **about))["run"] == status["run"]
             assert await called(client, "ci_run", True, **about) == "forbidden"
         async with served(single, single.token("member", repositories=["another"])) as client:
-            for tool in TOOLS - {"ci_run_placement"}:  # it names a request, and no repository
+            for tool in TOOLS - {"ci_run_placement", "ci_pools", "ci_pool_job"}:  # they name no repository
                 is_of_all_jobs = tool in ("ci_overview", "ci_costs", "ci_placement", "ci_request_placement")
                 asked = {"repo": project.name} if is_of_all_jobs else about
                 task = {"task": "test"} if tool in ("ci_logs", "ci_explain") else {}

@@ -26,9 +26,9 @@ class Provider(Site):
         claims |= {"workflow": "CI", "workflow_ref": f"{repository}/.github/workflows/{workflow}@{ref}", "run_id": "9"}
         return jwt.encode(claims | changes, key or self.key, "RS256", {"kid": "one"})
 
-    def job(self, *about):
+    def job(self, *about, **claims):
         """The variables of a job that has `id-token: write`."""
-        self._jobs[secret := uuid.uuid4().hex] = about
+        self._jobs[secret := uuid.uuid4().hex] = about, claims
         return {
             "ACTIONS_ID_TOKEN_REQUEST_URL": f"{self.url}/job?api-version=2.0",
             "ACTIONS_ID_TOKEN_REQUEST_TOKEN": secret,
@@ -37,8 +37,8 @@ class Provider(Site):
     def respond(self, path, headers):
         if path != "/job":
             return super().respond(path, headers)
-        (audience,), about = (
+        (audience,), (about, claims) = (
             parse_qs(urlsplit(self.targets[-1]).query)["audience"],
             self._jobs[headers["Authorization"].split()[1]],
         )
-        return 200, {}, json.dumps({"value": self.token(audience, *about)}).encode()
+        return 200, {}, json.dumps({"value": self.token(audience, *about, **claims)}).encode()

@@ -48,9 +48,9 @@ ROUTES = (
     ("POST", REPO + r"/hooks", "user", "_new_hook"),
     ("PATCH", REPO + r"/hooks/(\d+)", "user", "_update_hook"),
     *((verb, path.replace("REPO", REPO), "user installation", name) for verb, path, name in ACTIONS_ROUTES),
-    *((verb, REPO + path, "user", name) for verb, path, name in RUNNER_ROUTES),
+    *((verb, REPO + path, "user installation", name) for verb, path, name in RUNNER_ROUTES),
 )
-"""Who may call each is what keyrun's App is permitted, which leaves out statuses, hooks and registering runners."""
+"""Who may call each is what keyrun's App for pools is permitted, which leaves out statuses and hooks."""
 
 
 class Caller(NamedTuple):
@@ -125,6 +125,8 @@ class GitHub(ActionsApi, RunnersApi):
         super().__init__()
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api/v3"
+        self.runners_url = self.url
+        """Where runners are told to call. They go round their proxy for an address that is plainly loopback."""
         self.token = f"ghp_{secrets.token_hex(18)}"
         self.rate_limit = None
         """Set it to headers, such as {"retry-after": "1"} or {}, and the API refuses every call with them."""
@@ -160,11 +162,11 @@ class GitHub(ActionsApi, RunnersApi):
         self.repositories[slug].actions = Actions(**about)
         return self.repositories[slug].actions
 
-    def pull_at(self, slug, commit, branch="work", target="main", fork=False, draft=False):
+    def pull_at(self, slug, commit, branch="work", target="main", fork=False, draft=False, author="alice"):
         """A pull request whose commits git does not have."""
         pulls = self.repositories[slug].pulls
         number = len(pulls) + 1
-        pulls[number] = Pull(number, f"refs/heads/{branch}", target, "alice", False, fork, commit, is_draft=draft)
+        pulls[number] = Pull(number, f"refs/heads/{branch}", target, author, False, fork, commit, is_draft=draft)
         return number
 
     def open_pull(self, slug, branch, target="main", author="alice", bot=False, fork=False):
@@ -212,7 +214,7 @@ class GitHub(ActionsApi, RunnersApi):
         path, _, query = target.partition("?")
         if path.startswith("/storage/"):
             return self._stored_log(path, headers)
-        if path.startswith(("/broker/", "/releases/")):
+        if path.startswith(("/broker/", "/releases/", "/twirp/")):
             return self._answer_runner(method, path, data)
         if not path.startswith("/api/v3/"):
             return self._serve_git(method, path, query, headers, data)

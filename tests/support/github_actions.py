@@ -7,6 +7,7 @@ import posixpath
 import time
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from urllib.parse import unquote
 
 from tests.support.github_schemas import Refusal, check, filled, found
 
@@ -17,6 +18,10 @@ ACTIONS_ROUTES = (
     ("GET", r"REPO/actions/runs", "_list_runs"),
     ("GET", r"REPO/actions/runs/(\d+)", "_get_run"),
     ("GET", r"REPO/actions/runs/(\d+)/jobs", "_list_jobs"),
+    ("GET", r"REPO/actions/jobs/(\d+)", "_get_job"),
+    ("GET", r"REPO/git/ref/(.+)", "_get_ref"),
+    ("GET", r"REPO/git/matching-refs/(.+)", "_matching_refs"),
+    ("GET", r"REPO/compare/(\w+)\.\.\.(\w+)", "_compare"),
     ("GET", r"REPO/actions/jobs/(\d+)/logs", "_link_to_log"),
     ("POST", r"REPO/actions/jobs/(\d+)/rerun", "_rerun_job"),
     ("POST", r"REPO/actions/runs/(\d+)/rerun-failed-jobs", "_rerun_failed"),
@@ -73,6 +78,7 @@ class Job:
     attempt: int = 1
     created: int = 0
     copied_at: int | None = None
+    runner_id: int | None = None
 
     @property
     def started(self):
@@ -125,6 +131,8 @@ class Run:
     attempt: int = 0
     began: int = 0
     other_pulls: tuple = ()
+    actor: str = "alice"
+    message: str = "Change"
 
     def attempt_with(self, *jobs, at=None, kept=None):
         """The other jobs of the last attempt are `kept`, and listed again as copies."""
@@ -142,6 +150,11 @@ class Run:
     @property
     def updated(self):
         return max([self.began, *(job.ended for job in self.jobs if job.conclusion)])
+
+    @property
+    def status(self):
+        is_running = any(job.runner and not job.conclusion for job in self.latest)
+        return "completed" if self.conclusion else "in_progress" if is_running else "queued"
 
     @property
     def conclusion(self):
@@ -172,6 +185,8 @@ class Actions:
     """Permissions that the caller lacks."""
     protected: tuple = ("main",)
     reruns: list = field(default_factory=list)
+    refs: dict = field(default_factory=dict)
+    """Such as "heads/main": its commits, the newest last."""
     _jobs: dict = field(default_factory=dict)
 
     def run(
@@ -242,10 +257,12 @@ class ActionsApi:
         pull = filled(
             "PullRequestMinimal", number=run.pull, head=side | {"ref": run.branch}, base=side | {"ref": run.target}
         )
+        actor = filled("SimpleUser", login=run.actor, type="Bot" if run.actor.endswith("[bot]") else "User")
         return filled(
             "WorkflowRun", id=run.id, run_attempt=run.attempt, path=run.workflow, event=run.event,
             head_branch=run.branch, head_sha=run.commit, conclusion=run.conclusion,
-            status="completed" if run.conclusion else "in_progress",
+            status=run.status, actor=actor, triggering_actor=actor,
+            head_commit=filled("SimpleCommit", id=run.commit, message=run.message),
             created_at=stamp(run.created), updated_at=stamp(run.updated), repository=home, head_repository=origin,
             pull_requests=[pull | {"number": n} for n in (run.pull, *run.other_pulls) if run.pull and not run.fork],
         )  # fmt: skip
@@ -255,8 +272,8 @@ class ActionsApi:
         repository.actions.require("actions")
         query, runs = request.query, sorted(repository.actions.runs.values(), key=lambda run: (-run.created, -run.id))
         filters = query.keys() - {"page", "per_page"}
-        assert filters <= {"created", "head_sha", "branch", "event"}, filters
-        for name, own in (("head_sha", "commit"), ("branch", "branch"), ("event", "event")):
+        assert filters <= {"created", "head_sha", "branch", "event", "status"}, filters
+        for name, own in (("head_sha", "commit"), ("branch", "branch"), ("event", "event"), ("status", "status")):
             runs = [run for run in runs if query.get(name, getattr(run, own)) == getattr(run, own)]
         if created := query.get("created"):
             open_ended = {"<=": (stamp(0), created[2:]), ">=": (created[2:], stamp(2**33))}
@@ -283,6 +300,7 @@ class ActionsApi:
             status="completed" if job.conclusion else "in_progress" if job.runner else "queued", steps=steps,
             created_at=stamp(job.copied_at or job.created), started_at=stamp(job.started),
             completed_at=stamp(job.ended if job.conclusion else None), runner_name=job.runner or "",
+            runner_id=job.runner_id, html_url=f"{self.url}/{repository.slug}/actions/runs/{run.id}/job/{job.id}",
             runner_group_name=job.group or ("GitHub Actions" if is_hosted else "Default" if job.runner else ""),
             labels=["ubuntu-latest" if is_hosted else "self-hosted"] if job.labels is None else list(job.labels),
             check_run_url=f"{self.api_url}/repos/{repository.slug}/check-runs/{job.id + 10**12}",
@@ -292,6 +310,27 @@ class ActionsApi:
         run = found(repository.actions.runs.get(int(number)))
         jobs = run.jobs if request.query.get("filter") == "all" else run.latest
         return self._counted_page(request, jobs, "Job", lambda job: self._job(repository, run, job), "jobs")
+
+    def _get_job(self, request, repository, number):
+        return 200, check("Job", self._job(repository, *found(repository.actions.job(int(number))))), {}
+
+    def _ref(self, name, commits):
+        return filled("GitRef", ref=f"refs/{name}", object=filled("GitRefPropObject", sha=commits[-1]))
+
+    def _get_ref(self, request, repository, name):
+        return 200, check("GitRef", self._ref(name, found(repository.actions.refs.get(unquote(name))))), {}
+
+    def _matching_refs(self, request, repository, start):
+        listed = [each for each in repository.actions.refs.items() if each[0].startswith(start)]
+        return self._page(request, listed, "GitRef", lambda each: self._ref(*each))
+
+    def _compare(self, request, repository, base, head):
+        is_ahead = any(base in commits and commits[-1] == head for commits in repository.actions.refs.values())
+        return (
+            200,
+            check("CommitComparison", filled("CommitComparison", status="ahead" if is_ahead else "diverged")),
+            {},
+        )
 
     def _link_to_log(self, request, repository, number):
         repository.actions.require("logs")
@@ -321,7 +360,10 @@ class ActionsApi:
         if run.conclusion is None:
             raise Refusal(403, "This workflow is already running")
         repository.actions.reruns.append([job.name for job in jobs])
-        run.attempt_with(*(Job(job.name, None, runner=None, labels=job.labels) for job in jobs))
+        run.attempt_with(
+            *(Job(job.name, None, runner=None, wait=0, labels=job.labels) for job in jobs), at=self.rerun_at(run)
+        )
+        self.queue_again(run)
         return 201, {}, {}
 
     def _list_runners(self, request, repository):

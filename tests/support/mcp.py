@@ -10,6 +10,7 @@ from mcp.client.streamable_http import streamable_http_client
 TOOLS = {"ci_plan", "ci_run", "ci_status", "ci_explain", "ci_failures", "ci_logs", "ci_budget"}
 TOOLS |= {"ci_verdict", "ci_rerun", "ci_overview", "ci_costs"}
 TOOLS |= {"ci_placement", "ci_request_placement", "ci_run_placement"}
+TOOLS |= {"ci_pools", "ci_pool_jobs", "ci_pool_job"}
 
 
 def on_stdio(repo):

@@ -14,7 +14,7 @@ IMAGES = "images.example.test"
 
 
 @contextmanager
-def mirroring(folder, **cache):
+def mirroring(folder, settings=None, **cache):
     """npm's and PyPI's are behind TLS, as real ones are. `site.client_env` points a client at them."""
     authority, crane, address = Authority(), json.loads(PROGRAMS.read_text())["crane"], f"127.0.0.1:{free_port()}"
     (trusted := folder / "authority.pem").write_bytes(authority.certificate)
@@ -30,7 +30,9 @@ def mirroring(folder, **cache):
         client_env |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "PIP_CERT"), str(trusted))
         client_env |= {"GOPROXY": go.url, "GOSUMDB": "off"}
         cache |= {"grpc_listen": f"127.0.0.1:{free_port()}", "images": {IMAGES: f"http://{address}"}}
-        site = stack.enter_context(Site(folder / "site", env=client_env, worker={"enabled": False}, cache=cache))
+        site = stack.enter_context(
+            Site(folder / "site", env=client_env, cache=cache, **settings or {"worker": {"enabled": False}})
+        )
         site.npm, site.pypi, site.go, site.images, site.client_env = npm, pypi, go, address, client_env
         site.authority = authority
         site.crane = lambda *args: subprocess.check_output([crane, *map(str, args)], env=env, text=True).strip()

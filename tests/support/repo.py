@@ -168,8 +168,8 @@ def finish(process, status=0, stdin=None):
     return done
 
 
-def wait_until(condition, pause_s=0.02):
-    deadline = time.monotonic() + 60
+def wait_until(condition, pause_s=0.02, seconds=60):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(pause_s)
