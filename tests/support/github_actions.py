@@ -20,6 +20,7 @@ ACTIONS_ROUTES = (
     ("GET", r"REPO/actions/runs/(\d+)/jobs", "_list_jobs"),
     ("GET", r"REPO/actions/jobs/(\d+)", "_get_job"),
     ("GET", r"REPO/git/ref/(.+)", "_get_ref"),
+    ("GET", r"REPO/git/tags/(\w+)", "_get_tag"),
     ("GET", r"REPO/git/matching-refs/(.+)", "_matching_refs"),
     ("GET", r"REPO/compare/(\w+)\.\.\.(\w+)", "_compare"),
     ("GET", r"REPO/actions/jobs/(\d+)/logs", "_link_to_log"),
@@ -315,7 +316,13 @@ class ActionsApi:
         return 200, check("Job", self._job(repository, *found(repository.actions.job(int(number))))), {}
 
     def _ref(self, name, commits):
-        return filled("GitRef", ref=f"refs/{name}", object=filled("GitRefPropObject", sha=commits[-1]))
+        """Every tag is annotated, and its object's ID is its commit's backwards."""
+        kind, at = ("tag", commits[-1][::-1]) if name.startswith("tags/") else ("commit", commits[-1])
+        return filled("GitRef", ref=f"refs/{name}", object=filled("GitRefPropObject", type=kind, sha=at))
+
+    def _get_tag(self, request, repository, tag):
+        tagged = filled("GitTagPropObject", type="commit", sha=tag[::-1])
+        return 200, check("GitTag", filled("GitTag", sha=tag, object=tagged)), {}
 
     def _get_ref(self, request, repository, name):
         return 200, check("GitRef", self._ref(name, found(repository.actions.refs.get(unquote(name))))), {}

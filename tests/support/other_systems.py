@@ -87,7 +87,7 @@ class GitLab(System):
     def queue(self, *script, tag="keyrun-4c", ref="main", source="push", user="alice", fork=None, pipeline=None):
         number = next(self._ids)
         if fork is not None:
-            ref, source = f"refs/merge-requests/{number}/head", "merge_request_event"
+            ref, source = f"refs/merge-requests/{number}/{'train' if ref == 'train' else 'head'}", "merge_request_event"
             self.requests[number] = {"source_branch": "work", "author": {"username": user}, "target_project_id": 7}
             self.requests[number]["source_project_id"] = 8 if fork else 7
         self.jobs[number] = job = SimpleNamespace(
@@ -135,6 +135,11 @@ class GitLab(System):
     def on_merge_request(self, request, number):
         r"""GET /api/v4/projects/[^/]+/merge_requests/(\d+)"""
         return 200, self.requests[int(number)]
+
+    def on_trains(self, request):
+        """GET /api/v4/projects/[^/]+/merge_trains"""
+        cars = [job.id for job in self.jobs.values() if job.ref.endswith("/train")]
+        return 200, [{"id": 100 + number, "merge_request": {"iid": number}, "status": "fresh"} for number in cars]
 
     def on_retry(self, request, number):
         r"""POST /api/v4/projects/[^/]+/jobs/(\d+)/retry"""

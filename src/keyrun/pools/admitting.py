@@ -2,21 +2,24 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from keyrun.auth.roles import Caller
 from keyrun.cache.server import writers
 from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import open_ledger
+from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.github import GitHubQueue
 from keyrun.forge.runners import Release
 from keyrun.model.errors import UsageError
 from keyrun.pools import following, jobs, runners
+from keyrun.pools.claims import in_use
 from keyrun.pools.hosts import runner_of
 from keyrun.pools.incidents import job_page
 from keyrun.pools.messages import Admission, Concluded, Ending, Note, Registration, Report
 from keyrun.pools.rows import JOBS, POOLS, Job, Pool, Runner
-from keyrun.pools.scheduling import hold_of, out_of_turn
+from keyrun.pools.scheduling import cap_hold, hold_of, out_of_turn
 from keyrun.pools.sources import Connected, connected, pausing_on_failure, pools_for, require_connected
 from keyrun.pools.standing import Standing, standing_of
 
@@ -53,6 +56,10 @@ def admit(hub: Hub, caller: Caller, runner_id: str, hint: str, *, is_target: boo
     """`is_target` is for a system that tells only the runner of pull_request_target."""
     runner = runner_of(hub, caller, runner_id)
     if runner.state in ("stopping", "ended") or not runner.forge_id:
+        if runner.ending == "refused" and runner.job:  # telling its system may be what failed
+            with suppress(Refused):
+                job = JOBS.get(hub.db, runner.job)
+                require_connected(hub, job.repository).queue.turn_away(job.forge_id, f"keyrun: {runner.why}")
         return Admission("refused", runner.why or "this runner has not been registered")
     link, seen = require_connected(hub, runner.repository), None
     if not runner.has_taken:
@@ -97,7 +104,9 @@ def _decide(hub: Hub, link: Connected, runner: Runner, job: Job) -> Admission:
     if standing.refusal:
         return turn_away(standing.refusal)
     if not job.granted_at:
-        hold = hold_of(job.accounts, job.estimate, pool.settings.limits[job.lane], open_ledger(hub.db))
+        limits = pool.settings.limits[job.lane]
+        hold = hold_of(job.accounts, job.estimate, limits, open_ledger(hub.db))
+        hold = hold or cap_hold(job.label, job.lane, in_use(hub, pool.name)[job.lane], limits)
         match out_of_turn(hold, overclaims=standing.overclaims, has_displaced=runner.has_displaced):
             case "refuse":
                 return turn_away(f"{job.label} is not for this job, which took the runner of one that it is for")

@@ -13,10 +13,10 @@ from keyrun.ci.ledger import open_ledger
 from keyrun.ci.repositories import own_url_for
 from keyrun.egress.addresses import origin_of
 from keyrun.pools import hosts, jobs, runners, spares
-from keyrun.pools.labels import Machine, read_label
+from keyrun.pools.labels import Machine, lane_named
 from keyrun.pools.messages import Claimed, Order
 from keyrun.pools.rows import JOBS, POOLS, RUNNERS, Host, Job, Pool, Runner
-from keyrun.pools.scheduling import hold_of, left_of, next_job, overcommitted
+from keyrun.pools.scheduling import cap_hold, hold_of, left_of, next_job, overcommitted
 from keyrun.pools.sources import require_connected
 
 IS_ANSWERING = "repository IN (SELECT repository FROM pool_sources WHERE paused_until < ?)"
@@ -78,7 +78,7 @@ def _firsts(hub: Hub, pool: Pool, queued_by: float) -> list[Job]:
     now = time.time()
     query = f"""SELECT min(number) FROM pool_jobs
                 WHERE state = 'queued' AND pool = ? AND not_before <= ? AND queued_at <= ? AND {IS_ANSWERING}
-                GROUP BY lane, size, accounts"""
+                GROUP BY lane, size, accounts, hold"""
     return JOBS.select(hub.db, f"number IN ({query})", pool.name, now, queued_by, now)
 
 
@@ -93,7 +93,11 @@ def _give_spares_their_jobs(hub: Hub, pool: Pool) -> None:
         job = JOBS.first(hub.db, condition, pool.name, spare.repository, spare.label)
         if not job or require_connected(hub, job.repository).queue.binds:
             continue
-        if not hold_of(job.accounts, job.estimate, pool.settings.limits[job.lane], open_ledger(hub.db)):
+        limits, vcpus = pool.settings.limits[job.lane], in_use(hub, pool.name)[job.lane] + billed_vcpus(spare.size.size)
+        if not (
+            hold_of(job.accounts, job.estimate, limits, open_ledger(hub.db))
+            or cap_hold(job.label, job.lane, vcpus, limits)
+        ):
             runners.change(hub, spare, job=jobs.grant(hub, job).id, changed_at=time.time())
 
 
@@ -110,7 +114,7 @@ def _order(hub: Hub, runner: Runner, own: Pool) -> Order:
     allowed = [*link.queue.hosts, *settings.allowed_hosts]
     with suppress(ValueError):
         allowed.append(origin_of(link.repo.url).authority)
-    is_release = (read_label(runner.label) or (None, None))[1] == "release"
+    is_release = lane_named(runner.label) == "release"
     return Order(
         runner.id, runner.name, link.source.system, runner.repository, runner.label, runner.size,
         own.settings.isolation, tuple(dict.fromkeys(allowed)), settings.timeout_s, hub.config.pools.hung_after,

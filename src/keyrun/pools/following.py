@@ -10,6 +10,7 @@ from keyrun.ci import policy
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import new_id
 from keyrun.db.protocol import batches, marks
+from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.protocol import Seen, Trigger
 from keyrun.pools import jobs, runners
@@ -35,7 +36,7 @@ def poll(hub: Hub, repository: str) -> float | None:
             if not (pools or known or RUNNERS.first(hub.db, "repository = ? AND is_registered = 1", repository)):
                 return None
             labels = {size.label(suffix) for pool in pools for size in pool.settings.sizes for suffix in SUFFIXES}
-            note(hub, link, listed := link.queue.active(labels))
+            unread = note(hub, link, listed := link.queue.active(labels))
             seen = {each.id for each in listed}
             missing = [row for row in known if row[0] not in seen]
             queued = [row for row in missing if row[2] == "queued"]
@@ -45,8 +46,8 @@ def poll(hub: Hub, repository: str) -> float | None:
     except ForgeError as error:
         return max(interval_s, error.retry_after_s or 0)
     with hub.db.transaction():
-        query = "UPDATE pool_sources SET error = NULL WHERE repository = ? AND paused_until < ?"
-        hub.db.execute(query, (repository, time.time()))
+        query = "UPDATE pool_sources SET error = ? WHERE repository = ? AND paused_until < ?"
+        hub.db.execute(query, (unread, repository, time.time()))
         SOURCES.update(hub.db, repository, synced_at=time.time())
         hub.wakes.wake("pool_tidy", repository)
     return interval_s
@@ -71,8 +72,9 @@ def find(hub: Hub, repository: str, forge_id: str) -> Job | None:
     return JOBS.first(hub.db, "repository = ? AND forge_id = ?", repository, forge_id)
 
 
-def note(hub: Hub, link: Connected, listed: Sequence[Seen]) -> None:
-    """Answers can be late and out of order, so a job only moves forward."""
+def note(hub: Hub, link: Connected, listed: Sequence[Seen]) -> str | None:
+    """Answers can be late and out of order, so a job only moves forward. Returns why one had to be left out."""
+    unread = None
     name, pools, states = link.repo.name, pools_for(hub, link.repo.name), dict[str, str]()
     for batch in batches(each.id for each in listed):
         query = f"SELECT forge_id, state FROM pool_jobs WHERE repository = ? AND forge_id IN ({marks(batch)})"
@@ -80,14 +82,19 @@ def note(hub: Hub, link: Connected, listed: Sequence[Seen]) -> None:
     for seen in sorted(listed, key=lambda each: each.queued_at or 0):
         state = states.get(seen.id)
         if state is None:
-            if not _add(hub, link, pools, seen):
+            try:
+                if not _add(hub, link, pools, seen):
+                    continue
+            except Refused as refusal:  # which must not hold the others up
+                unread = f"run {seen.run} gets no runner, since it cannot be read: {refusal.message}. {refusal.hint}"
                 continue
-        elif state == "ended" and seen.state == "queued":
+        elif state in ("starting", "ended") and seen.state != "ended":
             _reopen(hub, link, pools, seen)
         if seen.state != "queued" and (state, seen.state) != ("running", "running"):
             with hub.db.transaction():
                 if job := find(hub, name, seen.id):
                     _advance(hub, link, job, seen)
+    return unread
 
 
 def _add(hub: Hub, link: Connected, pools: list[Pool], seen: Seen) -> bool:
@@ -123,17 +130,27 @@ def _cause(hub: Hub, link: Connected, seen: Seen) -> Trigger:
 
 
 def _reopen(hub: Hub, link: Connected, pools: list[Pool], seen: Seen) -> None:
-    """On Gitea, one that was canceled in the queue comes back under the same ID."""
-    condition = "repository = ? AND forge_id = ? AND conclusion = 'canceled' AND runner IS NULL"
-    if JOBS.first(hub.db, condition, link.repo.name, seen.id):
-        again = link.queue.job(seen.id, seen.run)
-        with hub.db.transaction():
-            if again and again.state == "queued" and (job := JOBS.first(hub.db, condition, link.repo.name, seen.id)):
-                anew = dict.fromkeys(("conclusion", "concluded_at", "verdict", "ended_at", "granted_at"))
-                jobs.change(
-                    hub, job, state="queued", queued_at=time.time(), **anew, **jobs.route(hub, link.repo, pools, job)
-                )
-                hub.queue_changed()
+    """A job comes back under the same ID: on Gitea if it was canceled in the queue, and on GitHub if the runner that
+    it was given to did not pick it up."""
+
+    def is_back(job: Job, now: Seen) -> bool:
+        if not job.runner:
+            return job.conclusion == "canceled" and now.state == "queued"
+        is_unstarted = not (job.conclusion or job.started_at or link.queue.binds) and job.verdict in (None, "machine")
+        return is_unstarted and now.state != "ended" and now.runner != RUNNERS.get(hub.db, job.runner).forge_id
+
+    job = find(hub, link.repo.name, seen.id)
+    if not (job and is_back(job, seen) and (again := link.queue.job(seen.id, seen.run)) and is_back(job, again)):
+        return
+    with hub.db.transaction():
+        if JOBS.get(hub.db, job.id) != job:
+            return
+        if job.runner and (runner := RUNNERS.get(hub.db, job.runner)).state != "ended":
+            runners.stop(hub, runners.change(hub, runner, job=None), "hung", "it did not pick its job up")
+        anew = dict.fromkeys(("conclusion", "concluded_at", "verdict", "ended_at", "granted_at", "runner", "rerun"))
+        since, job = job.queued_at if job.runner else time.time(), jobs.charge(hub, job, 0)
+        jobs.change(hub, job, state="queued", queued_at=since, **anew, **jobs.route(hub, link.repo, pools, job))
+        hub.queue_changed()
 
 
 def _advance(hub: Hub, link: Connected, job: Job, seen: Seen) -> None:

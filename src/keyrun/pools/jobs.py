@@ -63,7 +63,13 @@ def charge(hub: Hub, job: Job, amount: int) -> Job:
 
 
 def cost_so_far(hub: Hub, job: Job) -> int:
-    return cost(hub.config.rates, job.size.size, time.time() - job.started_at) if job.size and job.started_at else 0
+    return cost(hub.config.rates, job.size.size, _until(job) - job.started_at) if job.size and job.started_at else 0
+
+
+def _until(job: Job) -> float:
+    """The end of a job may be heard of only after the server's outage."""
+    now, ran_s = time.time(), job.report and job.report.ran_s
+    return min(now, job.started_at + ran_s + 1) if job.started_at and ran_s else now
 
 
 def grant(hub: Hub, job: Job) -> Job:
@@ -84,7 +90,7 @@ def end(hub: Hub, job: Job, verdict: Verdict | None, why: str, **more: Any) -> J
         hub.db.after_commit(lambda: hub.cache.end(writer, "finished"))
     job = charge(hub, job, cost_so_far(hub, job))
     job = change(
-        hub, job, **{"state": "ended", "ended_at": time.time(), "verdict": verdict, "why": why, "hold": ""} | more
+        hub, job, **{"state": "ended", "ended_at": _until(job), "verdict": verdict, "why": why, "hold": ""} | more
     )
     hub.wakes.wake("pool_tidy", job.repository)
     hub.queue_changed()

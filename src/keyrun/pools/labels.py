@@ -73,3 +73,8 @@ def read_machine(text: str) -> Machine:
         else:
             raise ValueError(f'"{part}" is too little memory')
     return machine
+
+
+def lane_named(label: str) -> Lane:
+    read = read_label(label)
+    return read[1] if read else "people"

@@ -21,7 +21,7 @@ from keyrun.pools import jobs, overview
 from keyrun.pools.labels import STANDARD
 from keyrun.pools.rows import JOBS, POOLS, RUNNERS, SOURCES, Pool, Source
 from keyrun.pools.settings import Settings
-from keyrun.pools.sources import NAMES, pools_for, queue_of
+from keyrun.pools.sources import NAMES, own_source, pools_for, queue_of
 from keyrun.pools.values import PoolInfo, SourceInfo
 
 _BUILDKITE = "https://agent.buildkite.com/v3"
@@ -100,8 +100,8 @@ def connect(
 def _source(
     repo: Repo, system: System | None, url: str | None, project: str | None, queue: str | None, *, has_token: bool
 ) -> Source:
-    if system in (None, repo.forge) and repo.forge != "git" and repo.api_url and repo.slug and not url:
-        return Source(repo.name, repo.forge, repo.api_url, repo.slug)
+    if system in (None, repo.forge) and not url and (own := own_source(repo)):
+        return own
     if not (system and has_token):
         hint = f"Run `keyrun pool connect {repo.name} --system SYSTEM --token-stdin`."
         raise UsageError(

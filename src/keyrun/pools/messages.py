@@ -144,6 +144,8 @@ class Report(NamedTuple):
     """The slowest."""
     connections: list[Connection]
     tests: Tests | None
+    ran_s: float | None = None
+    """Since its admission."""
 
 
 MAX_RESTORES, MAX_CONNECTIONS, MAX_FAILURES, MAX_NOTES = 200, 200, 50, 20

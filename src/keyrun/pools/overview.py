@@ -87,6 +87,8 @@ def load(hub: Hub, caller: Caller, name: str, days: int) -> Load:
 def _info(hub: Hub, caller: Caller, pool: Pool) -> PoolInfo:
     db, now, settings = hub.db, time.time(), pool.settings
     settings = settings._replace(repositories=tuple(filter(caller.sees, settings.repositories)))
+    if not caller.may("administer"):
+        settings = settings._replace(env=tuple(f"{each.partition('=')[0]}=***" for each in settings.env))
     sources = [source_info(each) for each in SOURCES.select(db) if each.repository in settings.repositories]
     own = [
         _host(hub, host, pool)
@@ -113,6 +115,11 @@ def _info(hub: Hub, caller: Caller, pool: Pool) -> PoolInfo:
         if its_lanes >= {"agents", "people"}
         and caller.sees(repository)
         and (read_label(label) or ("", ""))[1] == "people"
+    ]
+    notes += [
+        f"{name} is not served: add it, and unless its own forge runs its jobs, run `keyrun pool connect`"
+        for name in settings.repositories
+        if name not in {source.repo for source in sources}
     ]
     if not any(host.state != "offline" for host in own):
         notes.append(

@@ -74,7 +74,7 @@ class Runner(NamedTuple):
     is_registered: bool = False
     has_taken: bool = False
     has_displaced: bool = False
-    """The job that it was started for had to go back to the queue."""
+    """The job that it was started for had earned its label, and had to go back to the queue."""
     has_exited: bool = False
     ending: Ending | None = None
     why: str = ""

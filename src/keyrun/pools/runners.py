@@ -8,7 +8,7 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.rows import new_id
 from keyrun.insights.runner_names import host_name, service_name
 from keyrun.pools import jobs
-from keyrun.pools.labels import Machine
+from keyrun.pools.labels import Machine, lane_named
 from keyrun.pools.messages import Ending, Report
 from keyrun.pools.rows import IS_LIVE, JOBS, RUNNERS, Host, Job, Runner
 
@@ -47,8 +47,10 @@ def take(hub: Hub, runner: Runner, job: Job) -> tuple[Runner, Job]:
         if other := waiting_for(hub, job):
             change(hub, other, job=runner.job, changed_at=time.time())
         elif runner.job:
-            has_displaced = True
-            jobs.release(hub, JOBS.get(hub.db, runner.job), f"its runner was given a job of the {job.lane} lane")
+            meant = jobs.release(
+                hub, JOBS.get(hub.db, runner.job), f"its runner was given a job of the {job.lane} lane"
+            )
+            has_displaced = meant.lane == lane_named(meant.label)
     state = "listening" if runner.state == "retiring" else runner.state
     runner = change(
         hub, runner, job=job.id, has_taken=True, has_displaced=has_displaced, state=state, changed_at=time.time()
@@ -95,10 +97,12 @@ def end(hub: Hub, runner: Runner, ending: Ending, why: str, report: Report | Non
     job = jobs.change(hub, job, report=report)
     if job.state == "ended":
         return
+    # A host fails the job of a runner that has died, and a poll may see that first.
+    has_concluded = job.conclusion and (runner.has_exited or job.conclusion != "failed")
     if job.started_at and ending in ("timeout", "out_of_memory"):
         jobs.record(hub, job.id, "steps", why)
         jobs.end(hub, job, "passed" if job.conclusion == "passed" else "code", why)
-    elif job.started_at and ending == "exited" and (job.conclusion or (report and report.exit_code == 0)):
+    elif job.started_at and ending == "exited" and (has_concluded or (report and report.exit_code == 0)):
         jobs.end(hub, job, None, "")
     else:
         jobs.blame_machine(hub, job, why)

@@ -11,6 +11,7 @@ from keyrun.admission.budgets import Account, Ledger
 from keyrun.admission.choice import Choice, Id, Request, Turns, choose
 from keyrun.admission.lanes import Lane, Limits
 from keyrun.admission.prices import Size
+from keyrun.pools.labels import lane_named
 
 Start = Literal["admit", "put_back", "refuse"]
 
@@ -36,6 +37,12 @@ def hold_of(accounts: Sequence[Account], estimate: int, limits: Limits, ledger: 
     if short := ledger.shortfall(accounts, estimate):
         return f"Held: {short.account.kind} budget"
     return PAUSED if limits.cap == 0 else ""
+
+
+def cap_hold(label: str, lane: Lane, vcpus: int, limits: Limits) -> str:
+    """Spares wait on other lanes' labels, and naming one must be no way round a cap. `vcpus` is the lane's with it."""
+    is_borrowed = lane_named(label) in ("main", "release") and lane_named(label) != lane
+    return "Held: lane at its cap" if is_borrowed and limits.cap is not None and vcpus > limits.cap else ""
 
 
 def out_of_turn(hold: str, *, overclaims: bool, has_displaced: bool) -> Start:

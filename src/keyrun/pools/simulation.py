@@ -16,7 +16,7 @@ from keyrun.admission.budgets import Account, Ledger, Period, day_of
 from keyrun.admission.choice import Choice, Request, Turns
 from keyrun.admission.lanes import DEFAULT_LIMITS, Lane
 from keyrun.admission.prices import Size, billed_vcpus, cost
-from keyrun.pools.labels import read_label
+from keyrun.pools.labels import lane_named
 from keyrun.pools.scheduling import hold_of, left_of, next_job, out_of_turn, overcommitted
 from keyrun.pools.values import Arrival, Load
 
@@ -143,9 +143,11 @@ class Simulation:
             self._release(meant, 0)
             self._queue(meant)
             hold = hold_of(job.arrival.accounts, job.estimate, self._limits[job.lane], self._ledger())
-            asked = (read_label(job.arrival.label) or ("", ""))[1]
+            asked = lane_named(job.arrival.label)
             overclaims = asked in ("main", "release") and asked != job.arrival.lane
-            if (start := out_of_turn(hold, overclaims=overclaims, has_displaced=True)) != "admit":
+            if (
+                start := out_of_turn(hold, overclaims=overclaims, has_displaced=meant.arrival.lane == asked)
+            ) != "admit":
                 job.state = "refused" if start == "refuse" else "put_back"
                 if start == "put_back":
                     job.put_back += 1

@@ -35,6 +35,15 @@ def require_connected(hub: Hub, repository: str) -> Connected:
     raise ForgeError("forge_refused", f"{repository} has been removed", "Add it again.")
 
 
+def own_source(repo: Repo) -> Source | None:
+    """The CI system of its own forge."""
+    return (
+        Source(repo.name, repo.forge, repo.api_url, repo.slug)
+        if repo.forge != "git" and repo.api_url and repo.slug
+        else None
+    )
+
+
 def queue_of(hub: Hub, repo: Repo, source: Source) -> Queue:
     if source.credential:
         return open_queue(*source[1:5], hub.vault.open(source.credential, "pool login", repo.name))

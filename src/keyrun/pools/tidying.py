@@ -3,8 +3,11 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import cache, partial
 
 from keyrun.admission.budgets import Account, Ledger
+from keyrun.admission.lanes import LANES, Lane
+from keyrun.admission.prices import billed_vcpus
 from keyrun.ci import ledger
 from keyrun.ci.hub import Hub
 from keyrun.forge.http import Refused
@@ -12,9 +15,10 @@ from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.protocol import Mark, Rerun
 from keyrun.model.ids import GitId
 from keyrun.pools import jobs, runners
+from keyrun.pools.claims import in_use
 from keyrun.pools.incidents import job_page
 from keyrun.pools.rows import IS_LIVE, JOBS, POOLS, RUNNERS, SOURCES, Job
-from keyrun.pools.scheduling import hold_of
+from keyrun.pools.scheduling import cap_hold, hold_of
 from keyrun.pools.sources import NAMES, Connected, connected
 
 _AT_ONCE = 20
@@ -62,21 +66,33 @@ def _rerun(hub: Hub, link: Connected) -> None:
     )
     if not due:
         return
-    promised, budgets = Counter[Account](), ledger.budgets(hub.db)
+    promised, budgets = {lane: Counter[Account]() for lane in LANES}, ledger.budgets(hub.db)
+
+    def promise(job: Job) -> None:
+        for lane in LANES[LANES.index(job.lane) :]:  # those above it would go first
+            promised[lane].update(dict.fromkeys(job.accounts, job.estimate))
+
+    def book_of(lane: Lane) -> Ledger:
+        return Ledger(budgets, lambda account, period: now.spent(account, period) + promised[lane][account])
+
     for job in JOBS.select(hub.db, "state = 'queued' AND hold = ''") if budgets else ():
-        promised.update(dict.fromkeys(job.accounts, job.estimate))
+        promise(job)
     now, by_run = ledger.open_ledger(hub.db), defaultdict[str, list[Job]](list)
     limits = {pool.name: pool.settings.limits for pool in POOLS.select(hub.db)}
+    used = cache(partial(in_use, hub))
     for job in due:
-        book = Ledger(budgets, lambda account, period: now.spent(account, period) + promised[account])
-        if job.pool not in limits:
+        if job.pool not in limits or not job.size:
             _settle(hub, link, [job], "needless")
-        elif hold := hold_of(job.accounts, job.estimate, limits[job.pool][job.lane], book):
+            continue
+        own, vcpus = limits[job.pool][job.lane], used(job.pool)[job.lane] + billed_vcpus(job.size.size)
+        if hold := hold_of(job.accounts, job.estimate, own, book_of(job.lane)) or cap_hold(
+            job.label, job.lane, vcpus, own
+        ):
             hub.db.execute(
                 "UPDATE pool_jobs SET hold = ? WHERE id = ? AND rerun = 'due' AND hold != ?", (hold, job.id, hold)
             )
         else:
-            promised.update(dict.fromkeys(job.accounts, job.estimate))
+            promise(job)
             by_run[job.run].append(job)
     started = 0
     for run, its_jobs in by_run.items():

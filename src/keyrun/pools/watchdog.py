@@ -3,9 +3,11 @@
 import time
 
 from keyrun.ci.hub import Hub
+from keyrun.ci.sources import active_repo
 from keyrun.model.units import format_span
 from keyrun.pools import jobs, runners, spares
-from keyrun.pools.rows import HOSTS, IS_LIVE, JOBS, POOLS, RUNNERS, Host, Job, Runner
+from keyrun.pools.rows import HOSTS, IS_LIVE, JOBS, POOLS, RUNNERS, SOURCES, Host, Job, Runner
+from keyrun.pools.sources import own_source
 from keyrun.pools.waits import Waits
 
 _DAY_S = 24 * 3600
@@ -28,6 +30,7 @@ def watch(hub: Hub, _: str) -> float | None:
                 jobs.charge(hub, job, spent)
         for pool in (pools := POOLS.select(hub.db)):
             spares.retire_surplus(hub, pool)
+        _follow_removals(hub, {name for pool in pools for name in pool.settings.repositories})
     _note_reasons(hub)
     _forget_old(hub, now)
     return interval_s if pools or live else None
@@ -40,6 +43,21 @@ def forgive(hub: Hub) -> None:
         "UPDATE pool_hosts SET seen_at = ? WHERE id IN (SELECT host FROM pool_runners WHERE state != 'ended')", (now,)
     )
     hub.db.execute(f"UPDATE pool_runners SET changed_at = ? WHERE {IS_LIVE}", (now,))
+
+
+def _follow_removals(hub: Hub, served: set[str]) -> None:
+    """A repository that is removed loses its source. Its pools go on listing it, for it may be added again."""
+    why = "its repository was removed"
+    for name in served.difference(hub.db.column("SELECT repository FROM pool_sources")):
+        if repo := active_repo(hub, name):
+            if source := own_source(repo):
+                SOURCES.insert(hub.db, source)
+                hub.wakes.wake("pool_poll", name)
+            continue
+        for runner in RUNNERS.select(hub.db, "repository = ? AND state NOT IN ('stopping', 'ended')", name):
+            runners.stop(hub, runners.change(hub, runner, job=None), "stopped", why)
+        for job in JOBS.select(hub.db, "repository = ? AND state != 'ended'", name):
+            jobs.end(hub, job, "canceled", why, conclusion="canceled")
 
 
 def _check(hub: Hub, runner: Runner, host: Host | None, now: float) -> None:

@@ -35,7 +35,9 @@ def test_a_job_gets_the_lane_and_the_cache_that_its_cause_has_earned_whatever_it
         ("main", "protected"): lambda: pool.queue(label="keyrun-4c-main", actor=BOT, commit=older),
         ("people", "protected"): lambda: pool.queue(),
         ("main", "fork"): lambda: pool.queue(label="keyrun-4c-main", event="schedule"),
-        ("release", "release"): lambda: pool.queue(label="keyrun-4c-release", branch="v1"),
+        ("release", "release"): lambda: pool.queue(label="keyrun-4c-release", branch="v1", commit=older),
+        # A branch that is named like a tag.
+        ("people", "pull-request", 3): lambda: pool.queue(label="keyrun-4c-release", branch="v1"),
         ("release", "release", 2): lambda: pool.queue(label="keyrun-4c-release", branch="release/1", commit=older),
         ("main", "pull-request"): lambda: pool.queue(
             label="keyrun-4c-main", event="merge_group", branch="gh-readonly-queue/x"
@@ -49,7 +51,7 @@ def test_a_job_gets_the_lane_and_the_cache_that_its_cause_has_earned_whatever_it
         ("agents", "pull-request", 2): lambda: pool.pull(actor="Robot"),
         ("agents", "pull-request", 3): lambda: pool.queue(branch="auto/x"),
         ("agents", "pull-request", 4): lambda: pool.pull(label="keyrun-4c-agent-alice"),
-        ("agents", "release"): lambda: pool.queue(label="keyrun-4c-release", branch="v1", actor=BOT),
+        ("agents", "release"): lambda: pool.queue(label="keyrun-4c-release", branch="v1", commit=older, actor=BOT),
     }
     for expected, make in cases.items():
         pool.announce(queued := make())
@@ -247,3 +249,51 @@ def test_pools_and_keyed_ci_share_no_token_and_one_pools_host_sees_nothing_of_an
     assert [each["name"] for each in site.api("GET", "/pools", limited)["pools"]] == [other.name]
     site.api("GET", f"/pool-jobs/{pool.job()['job']}", limited, 404)
     site.api("POST", "/tokens", limited, 403, {"role": "pool", "pool": other.name})
+
+
+def test_naming_main_is_no_way_round_a_cap_even_where_spares_wait(new_pool):
+    pool = new_pool(spares=1, lanes={"agents": {"cap": 4}})
+    host = pool.hand_host(cpus=32)
+    for _ in range(2):
+        host.run(pool.queue(label="keyrun-4c-main"))
+    first = pool.pull(actor=BOT, label="keyrun-4c-agent")
+    orders = {order["label"]: order for order in (host.start(), host.start())}
+    assert host.take(orders["keyrun-4c-agent"], first)["decision"] == "admitted"
+    second = pool.pull(actor=BOT, label="keyrun-4c-main")
+    assert "Held: lane at its cap" in host.take(orders["keyrun-4c-main"], second)["why"]
+    host.finish(orders["keyrun-4c-main"], second, "failed")
+    assert (pool.of(second)["status"], pool.shown["lanes"][3]["in_use"], pool.actions.reruns) == ("held", 4, [])
+    host.finish(orders["keyrun-4c-agent"], first)
+    wait_until(lambda: pool.actions.reruns)
+
+
+def test_of_two_jobs_that_have_not_earned_their_label_either_may_take_the_others_runner(pool):
+    host = pool.hand_host()
+    pool.queue(label="keyrun-4c-main", event="workflow_run")
+    order = host.start()
+    assert host.take(order, pool.queue(label="keyrun-4c-main", event="workflow_run"))["decision"] == "admitted"
+
+
+def test_neither_a_dear_held_job_nor_a_lower_lanes_backlog_holds_others_up(pool, hub):
+    budget(pool, pool.name, 0.1, "project")
+    host, main = pool.hand_host(), pool.queue(label="keyrun-4c-main")
+    host.take(order := host.start(), main)
+    dear, cheap, *_ = (pool.pull(actor=BOT, label="keyrun-4c-agent") for _ in range(6))
+    all_seen(pool, 7)
+    with pool.site.records() as db:
+        db.execute(
+            "UPDATE pool_jobs SET estimate = estimate * 100 WHERE repository = ? AND run = ?",
+            (pool.name, str(dear.run.id)),
+        )
+    pool.of(dear, status="held")
+    host.end(order, "hung", "it hung")
+    hub.give_up(main)
+    wait_until(lambda: pool.actions.reruns)
+    host.run(hub.attempts(main)[-1])
+    assert host.run(cheap)["decision"] == "admitted"
+
+
+def test_only_admins_read_a_pools_variables(new_pool):
+    pool = new_pool(env=["TOKEN=t0ps3cret"])
+    shown = pool.site.api("GET", f"/pools/{pool.name}", pool.site.token("viewer"))
+    assert "TOKEN=***" in shown["settings"]["env"] and "TOKEN=t0ps3cret" in pool.shown["settings"]["env"]

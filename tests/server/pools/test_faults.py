@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.support.github_schemas import Refusal
 from tests.support.github_site import install_app
 from tests.support.pools import SETTINGS, GitHubPool, light_release
 from tests.support.repo import wait_until
@@ -63,10 +64,9 @@ def test_a_rate_limit_is_waited_out_and_named(pool, hub):
     assert "rate limit" in pool.shown["sources"][0]["error"] and host.claim() is None
     hub.rate_limit = None
     order = host.start()
-    hub.hand_to(queued, order["name"])
     hub.rate_limit = {"retry-after": "1"}
-    asked = pool.site.request("POST", f"/pool-runners/{order['runner']}/admission", pool.token, json={"hint": ""})
-    assert asked.status_code in (200, 424), "200 if a poll came just before the limit"
+    hub.hand_to(queued, order["name"])
+    assert host.ask(order, "admission", 424, hint="")["error"]["code"] == "forge_rate_limited"
     hub.rate_limit = None
     wait_until(lambda: pool.site.request("GET", f"/pools/{pool.name}").json()["sources"][0]["error"] is None)
     assert host.ask(order, "admission", hint="")["decision"] == "admitted"
@@ -201,3 +201,67 @@ def test_a_runner_that_cannot_start_opens_an_incident_and_a_new_release_mends_it
     hub.is_gate_open = True
     assert host.process.wait(60) == 0 and pool.of(draining)["verdict"] == "passed"
     wait_until(pool.has_no_runners)
+
+
+@pytest.mark.parametrize("dies", [True, False])
+def test_a_job_that_its_runner_did_not_pick_up_gets_another(pool, hub, dies):
+    host, queued = pool.hand_host(cpus=8), pool.queue()
+    order, waiting = host.start(), dict(vars(queued.job))
+    hub.hand_to(queued, order["name"])
+    with pool.site.records() as db:
+        wait_until(lambda: db.value("SELECT has_taken FROM pool_runners WHERE id = ?", order["runner"]), 0.1)
+    if dies:
+        host.end(order, "failed", "it died")
+        pool.of(queued, verdict="machine")
+    with hub._lock:  # as GitHub does after a minute
+        vars(queued.job).update(waiting)
+        queued.runner = None
+    assert host.run(queued)["decision"] == "admitted"
+    assert pool.of(queued, verdict="passed")["rerun"] is None and not pool.actions.reruns
+    assert dies or order["runner"] in host.heartbeat()["stop"]
+
+
+def test_a_run_that_cannot_be_read_holds_no_other_up(pool, hub):
+    def refuse(path):
+        if "/pulls/" in path:
+            raise Refusal(403, "Resource not accessible")
+
+    hub.before_call = refuse
+    with hub._lock:
+        unread, other = pool.pull(), pool.queue()
+    assert pool.hand_host().run(other)["decision"] == "admitted"
+    wait_until(lambda: f"run {unread.run.id} gets no runner" in (pool.shown["sources"][0]["error"] or ""))
+
+
+def test_a_removed_repositorys_jobs_end_and_it_is_served_again_when_it_is_back(pool, hub):
+    host, old = pool.hand_host(), pool.queue()
+    order = host.start()
+    pool.site.api("DELETE", "/repos", repo=pool.name)
+    wait_until(lambda: order["runner"] in host.beat["stop"])
+    host.end(order, "stopped")
+    assert f"{pool.name} is not served" in pool.shown["notes"][0]
+    hub.give_up(old, "cancelled")
+    about = {"name": pool.name, "url": f"{hub.url}/{pool.slug}.git", "forge": "github", "pools_only": True}
+    pool.site.api("POST", "/repos", body=about | {"token": hub.token})
+    host.run(new := pool.queue())
+    assert pool.of(old)["why"] == "its repository was removed" and pool.of(new, verdict="passed")
+    wait_until(pool.has_no_runners)
+
+
+def test_a_job_is_not_charged_for_the_time_until_its_end_is_heard(pool):
+    host, queued = pool.hand_host(), pool.queue()
+    host.take(order := host.start(), queued)
+    with pool.site.records() as db:
+        db.execute("UPDATE pool_jobs SET started_at = started_at - 28800 WHERE repository = ?", (pool.name,))
+    host.finish(order, queued, ran_s=299)
+    assert pool.of(queued, verdict="passed")["vcpu_seconds"] == 4 * 300
+
+
+def test_a_dead_runner_is_to_blame_though_its_jobs_failure_is_seen_first(pool, hub):
+    host, queued = pool.hand_host(), pool.queue()
+    host.take(order := host.start(), queued)
+    hub.complete(queued, "failed")
+    with pool.site.records() as db:
+        wait_until(lambda: db.value("SELECT conclusion FROM pool_jobs WHERE repository = ?", pool.name), 0.1)
+    host.end(order, exit_code=137)
+    assert pool.jobs()[0]["verdict"] == "machine"

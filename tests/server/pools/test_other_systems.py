@@ -115,6 +115,10 @@ def test_gitlab_keeps_the_runners_token_out_of_the_job_refuses_forks_and_retries
     wait_until(lambda: fork.status == "failed")
     assert fork.trace.startswith(b"keyrun: this job is from a fork")
 
+    fork.ref = fork.ref.replace("/head", "/train")
+    behind = gitlab.queue("echo ran", fork=False, ref="train")
+    pool.job(run=str(behind.pipeline), verdict="never_ran", saying="from a fork")
+
     lost = gitlab.queue("kill -9 $PPID", ref="work")
     (incident,) = wait_until(lambda: pool.shown["incidents"], 0.2)
     assert "status 137" in incident["message"]

@@ -67,6 +67,8 @@ def test_the_job_page_and_the_overview(pool, slow):
     broken = pool.queue(name=MARKUP)
     for _ in range(2):
         host.end(host.start(), "failed", MARKUP)
+    with site.records() as db:  # so that the pause outlasts the browser's start
+        db.execute("UPDATE pool_jobs SET not_before = not_before + 600 WHERE repository = ?", (pool.name,))
     with chromium() as browser, window(browser, permissions=["clipboard-read", "clipboard-write"]) as page:
         sign_in(page, site, "admin")
         page.get_by_role("link", name="Pools", exact=True).click()

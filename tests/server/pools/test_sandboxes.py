@@ -70,7 +70,7 @@ def test_only_a_protected_job_that_passes_refreshes_the_warm_disk_and_publishes_
         echo $(cd ../.. && ls _tool/*/1/x64/* _cache/go-build/* ~/home /tmp/left 2>/dev/null) \\
             $(cat $GOCACHE/same 2>/dev/null) $(ls -A)
         echo $(git log --format=%s 2>/dev/null; git fsck 2>&1 | grep -v 'not a git\\|Stopping') \\
-            $(grep -s a-token .git/config)
+            $(grep -s a-token .git/config) $(git config remote.origin.fetch | cut -c1-6)
         for name in pull failed first second; do curl -sf $TURBO_API/v8/artifacts/$name || true; done; echo
         """
     forged = """
@@ -87,7 +87,7 @@ def test_only_a_protected_job_that_passes_refreshes_the_warm_disk_and_publishes_
         said(pool, pool.queue(leaving(name)))
     kept = "_cache/go-build/first _cache/go-build/same _cache/go-build/second"
     kept += " _tool/first/1/x64/tool _tool/second/1/x64/tool"
-    assert said(pool, pool.pull(looking)) == [f"{kept} second .git", "second first", "firstsecond"]
+    assert said(pool, pool.pull(looking)) == [f"{kept} second .git", "second first +refs/", "firstsecond"]
     pool.actions.refs["tags/v1"] = pool.actions.refs["heads/main"]
     assert said(pool, pool.queue(looking, label="keyrun-4c-release", branch="v1")) == ["", "", ""]
 
@@ -142,4 +142,11 @@ def test_secrets_go_by_oidc_to_protected_jobs_and_downloads_come_from_the_cache(
     assert npm.requests.count(published.url.removeprefix(npm.url)) == 1
     (restore,) = pool.of(queued)["cache"]["restores"]
     assert (restore["protocol"], restore["tier"]) == ("npm", "node") and restore["written_by"].startswith("the server")
+
+    pool.set(allowed_hosts=[hub.runners_url.removeprefix("http://")])
+    around = pool.pull("curl -s $KEYRUN_CACHE_URL/cache/npm/left; echo")
+    assert "is not among the hosts that this pool allows" in said(pool, around)[0]
+    assert [each["host"] for each in pool.of(around)["connections"] if not each["is_allowed"]] == [
+        npm.url.removeprefix("https://")
+    ]
     wait_until(pool.has_no_runners)

@@ -62,6 +62,7 @@ class RunnerNote(Body):
 
 class RunnerReport(shape(messages.Report)):  # type: ignore[misc]
     image: Sha256 | None
+    ran_s: Seconds | None = None
     cache_s: Seconds
     upload_s: Seconds
     misses: int = Field(ge=0, le=2**56)

@@ -40,6 +40,8 @@ class Prepared(NamedTuple):
     token: str
     authority: "Authority"
     watch: Watcher
+    refusal_of: Callable[[str], str | None]
+    """Why the job may not use the upstream at this address."""
 
 
 class Serving:
@@ -131,9 +133,19 @@ class Serving:
                 await self._identify(call.token)
             if not path.startswith(routes.PREFIXES):
                 raise no_route()
+            self._check_upstream(call, path)
             await routes.serve(call, self._view, path)
         except Exception as error:
             await routes.refuse(call, path, error)
+
+    def _check_upstream(self, call: Call, path: str) -> None:
+        if not self._prepared:
+            return
+        _, kind, name, *_ = path.split("/")
+        meant = ("image", call.query.get("ns") or name) if kind == "v2" else (name, "")
+        for each in self._view.upstreams:
+            if (each.protocol, each.name) == meant and (refusal := self._prepared.refusal_of(each.url)):
+                raise UsageError("forbidden", refusal, "")
 
     def _go_fallback(self) -> str | None:
         """In an outage, go still has what it would have without us."""

@@ -23,6 +23,7 @@ from keyrun.forge.queues.protocol import (
 )
 
 _NEEDS = "an agent token of the queue's cluster"
+_HOSTED = {"agent.buildkite.com": ("agent-edge.buildkite.com", "buildkiteartifacts.com")}
 _RESERVED_S = 900
 _MOST = 1000
 _QUEUED = ("scheduled", "reserved")
@@ -38,7 +39,8 @@ class BuildkiteQueue:
     def __init__(self, api_url: str, pipeline: str, queue: str, token: str) -> None:
         self._api, self._url = Api(api_url, Token(api_url, token), scheme="Token"), api_url
         self._pipeline, self._queue = pipeline, queue
-        self.hosts: tuple[str, ...] = (origin_of(api_url).authority,)
+        own = origin_of(api_url).authority
+        self.hosts: tuple[str, ...] = (own, *_HOSTED.get(own, ()))
 
     def active(self, labels: Collection[str]) -> list[Seen]:
         """Only those that are queued."""

@@ -1,4 +1,4 @@
-"""Forgejo 15 and later, where a runner can be started for one job."""
+"""Forgejo 16 and later, where a runner can be started for one job."""
 
 from collections.abc import Callable, Collection, Mapping
 from urllib.parse import quote
@@ -20,7 +20,11 @@ class ForgejoQueue(GiteaQueue):
         return self._api.get(f"{self._path}/runners/jobs?labels={quote(','.join(sorted(labels)))}", _read, needs=NEEDS)
 
     def of_run(self, run: str) -> list[Seen]:
-        return self._api.find(f"{self._path}/runs/{run}/jobs", _read, needs=NEEDS) or []
+        found = self._api.find(f"{self._path}/runs/{run}/jobs", _read, needs=NEEDS)
+        # The query keeps this reader apart from that of `trigger`.
+        if found is None and self._api.find(f"{self._path}/runs/{run}?page=1", bool, needs=NEEDS):
+            raise ForgeError("forge_refused", "this Forgejo does not list a run's jobs", "Pools need Forgejo 16.")
+        return found or []
 
     def job(self, job: str, run: str) -> Seen | None:
         return next((each for each in self.of_run(run) if each.id == job), None)

@@ -173,7 +173,9 @@ class GitHubQueue:
 
     def _ref_of(self, run: Run, is_protected: Callable[[str], bool]) -> str:
         """A run has only a short name, and a tag may be named like a protected branch, and be deleted again."""
-        if run.event == "release" or (run.event != "merge_group" and self._commit_at(f"tags/{run.branch}")):
+        if run.event == "release" or (
+            run.event != "merge_group" and self._commit_at(f"tags/{run.branch}") == run.commit_id
+        ):
             return f"refs/tags/{run.branch}"
         if not is_protected(run.branch):
             return f"refs/heads/{run.branch}"
@@ -183,8 +185,10 @@ class GitHubQueue:
         return f"refs/{'heads' if is_on_it else 'gone'}/{run.branch}"
 
     def _commit_at(self, ref: str) -> str | None:
-        path = f"{self._path}/git/ref/{quote(ref)}"
-        return self._api.find(path, lambda body: fields.commit(body, "object.sha"), needs=CONTENTS)
+        found = self._api.find(f"{self._path}/git/ref/{quote(ref)}", _read_object, needs=CONTENTS)
+        while found and found[0] == "tag":
+            found = self._api.find(f"{self._path}/git/tags/{found[1]}", _read_object, needs=CONTENTS)
+        return found[1] if found else None
 
     def _queue_has_a_fork(self, run: Run) -> bool:
         """Each entry of a merge queue holds the code of those before it."""
@@ -213,6 +217,10 @@ def _read_run(body: object) -> _Run:
 
 def _read_job(body: object) -> _Job:
     return _Job(read_job(body), fields.text(body, "html_url"), str(fields.optional(body, "runner_id", int) or ""))
+
+
+def _read_object(body: object) -> tuple[str, str]:
+    return fields.text(body, "object.type"), fields.commit(body, "object.sha")
 
 
 def _is_ahead(body: object) -> bool:

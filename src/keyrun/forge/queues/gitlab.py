@@ -23,6 +23,7 @@ from keyrun.forge.queues.protocol import (
 )
 
 _NEEDS = "the scopes api and create_runner, as a maintainer of the project"
+_HOSTED = {"gitlab.com": ("cdn.artifacts.gitlab-static.net",)}
 _STATES: dict[str, JobState] = {
     "pending": "queued",
     "preparing": "running",
@@ -49,7 +50,8 @@ class GitLabQueue:
     def __init__(self, api_url: str, project: str, token: str) -> None:
         self._api, self._path = Api(api_url, Token(api_url, token)), f"/projects/{quote(project, safe='')}"
         self._site = api_url.removesuffix("/api/v4")
-        self.hosts: tuple[str, ...] = (origin_of(api_url).authority,)
+        own = origin_of(api_url).authority
+        self.hosts: tuple[str, ...] = (own, *_HOSTED.get(own, ()))
 
     def active(self, labels: Collection[str]) -> list[Seen]:
         path = f"{self._path}/jobs?scope[]=pending&scope[]=running&per_page=100"
@@ -70,8 +72,8 @@ class GitLabQueue:
         event, branch, people = _EVENTS.get(source, source), found.ref, [found.user]
         ref, is_fork = f"refs/{'tags' if found.is_tag else 'heads'}/{branch}", source == "external_pull_request_event"
         if request := _MERGE_REQUEST.fullmatch(branch):
-            path = f"{self._path}/merge_requests/{request[1]}"
-            branch, is_fork, author = self._api.get(path, _read_request, needs=_NEEDS)
+            branch, is_fork, author = self._request(int(request[1]))
+            is_fork = is_fork or (request[2] == "train" and self._trains_have_a_fork())
             event = "merge_group" if request[2] == "train" else "pull_request"
             ref, people = f"refs/pull/{request[1]}/merge", [author, *people]
         return Trigger(
@@ -107,6 +109,15 @@ class GitLabQueue:
         return True
 
     def turn_away(self, job: str, why: str) -> None: ...
+
+    def _request(self, number: int) -> tuple[str, bool, tuple[str, bool]]:
+        return self._api.get(f"{self._path}/merge_requests/{number}", _read_request, needs=_NEEDS)
+
+    def _trains_have_a_fork(self) -> bool:
+        """Each car holds the code of those before it."""
+        path = f"{self._path}/merge_trains?scope=active&per_page=100"
+        numbers = self._api.pages(path, lambda body: fields.number(body, "merge_request.iid"), needs=_NEEDS)
+        return any(self._request(number)[1] for number in numbers)
 
     def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
         still = [each for each in self.of_run(run) if each.id in jobs and each.conclusion != "passed"]

@@ -34,10 +34,14 @@ _DEADLINE_S = 5
 
 
 class JobCache:
-    def __init__(self, store: Store, server: str, warn: Callable[[str], None]) -> None:
-        self._store, self._server, self._warn = store, server, warn
+    def __init__(self, store: Store, server: str, outbound: Outbound, warn: Callable[[str], None]) -> None:
+        self._store, self._server, self._outbound, self._warn = store, server, outbound, warn
         self.prepared = Prepared(
-            secrets.token_hex(16), new_token("pull-request"), Authority("keyrun cache gateway"), self._note
+            secrets.token_hex(16),
+            new_token("pull-request"),
+            Authority("keyrun cache gateway"),
+            self._note,
+            outbound.refusal_of,
         )
         self.hits = self.misses = self.restored_bytes = self.saved_bytes = 0
         self._restores: list[Restore] = []
@@ -85,13 +89,13 @@ class JobCache:
     def has_route(self, target: str) -> bool:
         return target.startswith(("/cache/", "/v2/", f"/{self.prepared.secret}/"))
 
-    def serve(self, exchange: Exchange, target: str, outbound: Outbound) -> None:
+    def serve(self, exchange: Exchange, target: str) -> None:
         """Only this job can reach its gate, so it needs no token. actions/cache would send GitHub's."""
         if not self._open:
             return exchange.answer(403, "keyrun: the cache is only for a job that has been admitted\n")
         began, url = time.monotonic(), f"http://{self._open[1].address}"
         request = exchange.request_to(url + target, {"authorization": f"Bearer {self.prepared.token}"})
-        exchange.forward(outbound.transport(origin_of(url), is_direct=True), request)
+        exchange.forward(self._outbound.transport(origin_of(url), is_direct=True), request)
         if exchange.method in ("PUT", "PATCH", "POST"):
             self.saved_bytes += exchange.sent
             self.count_as_upload(began)

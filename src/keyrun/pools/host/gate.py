@@ -103,7 +103,7 @@ class Gate:
                 raise ValueError
             self._questions[name](exchange, dict(parse_qsl(query)))
         elif self._cache.has_route(target):
-            self._cache.serve(exchange, target, self._outbound)
+            self._cache.serve(exchange, target)
         elif self._relay:
             self._relay(exchange, target)
         else:

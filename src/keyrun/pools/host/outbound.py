@@ -19,6 +19,7 @@ from keyrun.pools.host.exchange import Exchange
 from keyrun.pools.messages import MAX_CONNECTIONS, Connection
 
 ANY_HOST = "*"
+_UNLISTED = "is not among the hosts that this pool allows"
 
 _log = logging.getLogger(__name__)
 _trusting = cache(upstream_context)
@@ -84,6 +85,13 @@ class Outbound:
             response.close()
         return response
 
+    def refusal_of(self, url: str) -> str | None:
+        """For a registry that the server fetches from on the job's behalf."""
+        if not self._is_permitted(target := origin_of(url)):
+            return str(self._refusal(target, _UNLISTED))
+        self._count(target, True, times=1)
+        return None
+
     def transport(self, target: Origin, proxy: str | None = None, *, is_direct: bool = False) -> httpx.HTTPTransport:
         kind = None if is_direct else proxy or proxy_for(target), target.scheme == "https"
         with self._lock:
@@ -110,14 +118,17 @@ class Outbound:
             request.url = request.url.copy_with(host=addresses[0])
         return request
 
+    def _is_permitted(self, target: Origin) -> bool:
+        return is_listed(f"{target}/", self._allowed) or (ANY_HOST in self._allowed and target.port in (80, 443))
+
     def _is_named(self, target: Origin) -> bool:
         return is_listed(f"{target}/", (entry for entry in self._allowed if not entry.startswith("*")))
 
     def _addresses(self, target: Origin) -> list[str]:
         """Only a host that is listed by its whole name may be this machine, and `*` leads into no private network."""
         is_named, is_matched = self._is_named(target), is_listed(f"{target}/", self._allowed)
-        if not (is_matched or (ANY_HOST in self._allowed and target.port in (80, 443))):
-            raise self._refusal(target, "is not among the hosts that this pool allows")
+        if not self._is_permitted(target):
+            raise self._refusal(target, _UNLISTED)
         if target.host.endswith(".localhost"):  # RFC 6761 keeps such names from DNS
             found = ["127.0.0.1"]
         elif is_named or (proxy_for(target) and not _is_address(target.host) and target.host != "localhost"):

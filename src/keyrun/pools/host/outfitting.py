@@ -24,7 +24,7 @@ from keyrun.model.results import Isolation
 from keyrun.pools.host import tools
 from keyrun.pools.host.programs import Program
 from keyrun.pools.host.tools import HOME, OWN
-from keyrun.pools.host.warm_disk import WarmDisk
+from keyrun.pools.host.warm_disk import WarmDisk, remove_unused
 from keyrun.pools.messages import Order
 from keyrun.sandbox.launcher import sandbox_owner
 from keyrun.sandbox.options import make_owned
@@ -59,6 +59,7 @@ class Outfit:
         self.gate = f"{_GATES[order.isolation]}:{addresses.PORT}"
         self.files = make_owned(f"{folder}/files")
         self.disk = WarmDisk(site.warm_disks, order.repository, order.warm_disk, site.sandboxes.namespaces)
+        remove_unused(site.warm_disks)
         self._disks = Disks(site.sandboxes.namespaces, site.store.layers, [self.disk.versions])
 
     @property

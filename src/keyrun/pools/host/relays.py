@@ -47,7 +47,9 @@ class Relay(ABC):
         self._is_closed = False
 
     def __call__(self, exchange: Exchange, target: str) -> None:
-        if (exchange.method, target) != ("POST", self.fetching):
+        if target == self.fetching and exchange.method != "POST":  # `post` would be passed on, and answered
+            raise ValueError
+        if target != self.fetching:
             return self._outbound.forward(exchange, self._url + target, None, self._credentials(target))
         body, response = exchange.read(), None
         with self._turn:

@@ -105,10 +105,10 @@ class Turn:
         if not outfit.add_warm_disk() and order.warm_disk:
             self._note("steps", "its host had no warm disk for the repository yet")
         store = cleanup.enter_context(Store(self._site.store.settings))
-        cache = self._cache = cleanup.enter_context(closing(JobCache(store, self._client.url, self._warn)))
         outbound = self._outbound = cleanup.enter_context(
             closing(Outbound(order.allowed_hosts, self._about, self._pulse))
         )
+        cache = self._cache = cleanup.enter_context(closing(JobCache(store, self._client.url, outbound, self._warn)))
         try:
             settings = self._server.once(Registration, "registration").settings
         except KeyrunError as error:
@@ -132,7 +132,8 @@ class Turn:
         store.keep_within_bound()
         exit_code, image = (outcome.exit_code, outcome.vm_image) if outcome else (None, None)
         used = cache.cache_s, cache.upload_s, cache.hits, cache.misses, cache.restored_bytes, cache.saved_bytes
-        return ending, why, Report(exit_code, image, *used, cache.restores, outbound.connections, self._tests)
+        ran_s = self._started_at and round(time.monotonic() - self._started_at, 3)
+        return ending, why, Report(exit_code, image, *used, cache.restores, outbound.connections, self._tests, ran_s)
 
     def _in_sandbox(self, settings: Mapping[str, str], cleanup: ExitStack) -> Outcome:
         order, outfit, prepared = self._order, self._outfit, self._cache.prepared

@@ -14,6 +14,7 @@ from keyrun.store.folders import settle
 from keyrun.store.locks import FileLock
 from keyrun.store.sealed import SealedFolders
 
+_UNUSED_S = 14 * 24 * 3600
 # One mount, or nothing could be linked. tar replaces a file and does not write into it, so older versions stay whole.
 _REFRESH = 'cd "/disks/$1" && { [ -z "$2" ] || cp -al "../$2/." .; } && exec tar -xf "/proc/self/fd/$3" _work'
 
@@ -26,6 +27,8 @@ class WarmDisk:
         self.versions = SealedFolders(folder, linked=True)
         self._limit, self._sandbox, self._lock = limit, sandbox, f"{folder}.lock"
         self._own: str | None = None
+        if limit:
+            os.utime(folder)
 
     def open(self, cleanup: ExitStack) -> str | None:
         """The newest version, which stays until `cleanup`."""
@@ -69,6 +72,16 @@ class WarmDisk:
         """One that is in use goes at a later refresh."""
         if name and not self.versions.evict(name):
             open(self.versions.path(name) + ".old", "w").close()
+
+
+def remove_unused(home: str) -> None:
+    """Nothing tells a host that a repository has left its pool."""
+    for entry in os.scandir(home):
+        if entry.is_dir() and entry.stat().st_mtime < time.time() - _UNUSED_S:
+            with FileLock.take(f"{entry.path}.lock"):
+                versions = SealedFolders(entry.path, linked=True)
+                for name in [name for name, _, _ in versions.entries() if name]:
+                    versions.evict(name)
 
 
 def _era(version: str) -> str:

@@ -39,6 +39,7 @@ git_objects() {
     [[ $url != *@* && ${#commit} == 40 && -z $(find "$git/objects" -name '*.promisor') ]] || continue
     # Its own settings may hold the job's token.
     rm -f "$git/config" && git config --file "$git/config" remote.origin.url "$url" || continue
+    git config --file "$git/config" remote.origin.fetch '+refs/heads/*:refs/remotes/origin/*' || continue
     mkdir -p "$git/refs/keyrun" && echo "$commit" | tee "$git/HEAD" >"$git/refs/keyrun/warm" && touch "$git/shallow" || continue
     printf '%s\0' "$git"/{config,HEAD,shallow,refs/keyrun/warm}
     find "$git/objects" -path '*/info' -prune -o -type f ! -name 'multi-pack-index*' ! -name 'tmp_*' -cnewer $own/began -print0
