@@ -124,8 +124,9 @@ class _WantedLookup(Lookup):
     """A task that has asked for a job takes that job's outcome, so that it does not pass for a hit."""
 
     def __init__(self, selected: Selected, session: ServedSession, run: RunRow) -> None:
+        afresh = selected.targets if run.request.rerun else frozenset[str]()
         super().__init__(
-            selected.project, selected.targets if run.request.rerun else frozenset(), selected.keys_at_base
+            selected.project, afresh if run.request.rebuilds is None else selected.tasks.keys(), selected.keys_at_base
         )
         self._orders = session.orders
 

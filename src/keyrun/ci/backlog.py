@@ -190,7 +190,11 @@ class ServedBacklog:
 
     def _refusal(self, task: Task, key: Key, reasons: tuple[Reason, ...]) -> TaskRun | None:
         change, limits = self._orders.change, self._orders.hub.config.limits[self._orders.run.lane]
-        if task.recipe.secrets and (change.kind != "protected" or self._purpose != "task"):
+        if task.recipe.level == "open" and self._orders.run.request.kind == "breakage":
+            return untested(task, key, reasons, "machine", "an open task is not run unasked")
+        if task.recipe.secrets and change.kind == "release":
+            return untested(task, key, reasons, "never_ran", "it has secrets, which could end up in what is delivered")
+        if task.recipe.secrets and (not change.gets_secrets or self._purpose != "task"):
             why = "it has secrets, which are never released before a merge; keep it to a post_merge check"
             return untested(task, key, reasons, "never_ran", why)
         ended = "SELECT 1 FROM run_tasks WHERE run = ? AND task = ? AND key != ?"
@@ -214,6 +218,8 @@ class ServedBacklog:
         )
         if above or task.recipe.secrets:
             job = job._replace(scope=self._orders.run.id)
+        if (rebuilds := self._orders.run.request.rebuilds) is not None:
+            job = job._replace(spec=job.spec._replace(purpose="repeat"), avoids=rebuilds.get(task.name, ""))
         urgency, path = self._priorities(len(self._tasks))[task.name]
         return jobs.Order(job, text, want._replace(reasons=reasons, rank=urgency * _URGENCY + path))
 

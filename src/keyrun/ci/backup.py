@@ -44,6 +44,8 @@ TABLES = (
         "pool_incidents",
         "pool_marks",
     ),
+    *("verified_branches", "breakages", "culprits", "cluster_members", "listeners", "notices", "sendings"),
+    *("environments", "deliveries"),
 )
 """All but what lasts only as long as a process, and the cache's entries, which builds make again."""
 

@@ -1,17 +1,21 @@
 """All that a server does unasked."""
 
 import time
+from typing import cast
 
 from keyrun.cache.server import upkeep
-from keyrun.ci import expiry, external, inquiries, insights, leases, sources
+from keyrun.ci import expiry, external, inquiries, insights, leases, rechecks, sources
 from keyrun.ci.advancing import advance
+from keyrun.ci.delivery import starting, steps
 from keyrun.ci.durable import Chore
 from keyrun.ci.holds import refresh_holds
 from keyrun.ci.hub import Hub
+from keyrun.ci.notices import judging, sending
 from keyrun.ci.preparing import prepare
 from keyrun.ci.reporting import report
 from keyrun.ci.repositories import keep_watching
 from keyrun.ci.rows import REPOS
+from keyrun.ci.verified import looking, reverting, searching
 from keyrun.ci.wakes import Kind
 
 _DAY_S = 24 * 3600
@@ -49,6 +53,11 @@ def _tidy_cache(hub: Hub, _: str) -> float:
     return hub.config.cache.lease / 5
 
 
+def _later(hub: Hub, subject: str) -> None:
+    _, kind, its_subject = subject.split(" ", 2)
+    hub.wakes.wake(cast(Kind, kind), its_subject)
+
+
 CHORES: dict[Kind, Chore] = {
     "tick": Chore("timers", _tick),
     "poll": Chore("sources", sources.poll),
@@ -61,6 +70,15 @@ CHORES: dict[Kind, Chore] = {
     # Each waits for workers, maybe for hours, so each has a queue to itself.
     "culprit": Chore("culprits", inquiries.answer),
     "audit": Chore("audits", inquiries.answer),
+    "breakage": Chore("culprits", searching.search),
+    "later": Chore("timers", _later),
+    "verify": Chore("merges", looking.look),
+    "revert": Chore("merges", reverting.tend),
+    "recheck": Chore("rechecks", rechecks.recheck),
+    "judged": Chore("reports", judging.judge),
+    "notice": Chore("notices", sending.send),
+    "deliveries": Chore("merges", starting.start_due),
+    "delivery": Chore("deliveries", steps.advance),
     "daily_audit": Chore("slow", inquiries.daily_audit),
     "expire": Chore("slow", _expire),
     "cache": Chore("timers", _tidy_cache),

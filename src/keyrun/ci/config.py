@@ -133,6 +133,7 @@ class Config(_Section):
     trusted_proxies: list[str] = ["127.0.0.1", "::1"]
     poll_git: Seconds = 2
     poll_forge: Seconds = 30
+    poll_proposals: Seconds = 15
     sync_actions: Seconds = 600
     lease: Seconds = 20
     audit_sample: int = Field(default=10, ge=0, le=10_000)

@@ -16,9 +16,9 @@ from keyrun.model.errors import KeyrunError
 _VERSION = "1"
 """DBOS hands a workflow only to the version that queued it. Ours hold no state, so every release is the same one."""
 _QUEUES = {"timers": None, "sources": 8, "changes": 3, "plans": 4, "reports": 4, "culprits": 8, "audits": 4, "slow": 2}
-_QUEUES |= {"insights": 2}
+_QUEUES |= {"insights": 2, "merges": 4, "rechecks": 1, "notices": 4, "deliveries": 4}
 """How many of each run at once on one server. Planning is bound by the processor."""
-_UNHURRIED = ("culprits", "audits", "slow", "insights")
+_UNHURRIED = ("culprits", "audits", "slow", "insights", "rechecks")
 """Polling is most of an idle server's work. New work does not wait for it, unless its queue is full."""
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _LONGEST_PAUSE_S = 60

@@ -41,7 +41,17 @@ def end_run(hub: Hub, run: RunRow, status: Status, *, keeps_jobs: bool = False, 
         record_canceled_tasks(hub, run.id)
     if not keeps_jobs:
         jobs.drop_wants(hub, run.id)
-    wake_report(hub, CHANGES.get(hub.db, run.change))
+    wake_report(hub, change := CHANGES.get(hub.db, run.change))
+    if run.request.then:
+        hub.wakes.wake(*run.request.then)
+    elif change.kind == "protected":
+        wake_verify(hub, change.repository, change.branch)
+    elif change.kind == "pull_request" and status != "CANCELED":
+        hub.wakes.wake("judged", change.id, change.lane)
+
+
+def wake_verify(hub: Hub, repository: str, branch: str) -> None:
+    hub.wakes.wake("verify", f"{repository} {branch}")
 
 
 def hold_for_approval(hub: Hub, run: RunRow, reasons: list[str]) -> None:

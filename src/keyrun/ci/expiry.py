@@ -41,6 +41,9 @@ def expire(hub: Hub) -> Expired:
                AND NOT EXISTS (SELECT 1 FROM executions WHERE id = jobs.execution AND evicted = 0)"""
         )
         db.execute("DELETE FROM pushes WHERE at < ?", (now - 7 * _DAY_S,))
+        db.execute("DELETE FROM cluster_members WHERE change IN (SELECT id FROM changes WHERE is_current = 0)")
+        # A notice's key stays, or it could be sent again.
+        db.execute("UPDATE notices SET details = '', data = NULL WHERE created_at < ? AND details != ''", (logs_since,))
         # Named as `Change.checkout` is. Only a ref's next run reads these.
         refs = "SELECT repository || ' ' || ref FROM changes WHERE is_current = 1"
         db.execute(f"DELETE FROM latest_tasks WHERE checkout NOT IN ({refs})")

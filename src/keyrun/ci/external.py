@@ -5,22 +5,18 @@ import secrets
 import time
 from typing import Literal
 
-import httpx
-
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
 from keyrun.ci.endings import end_run, run_error, wake_report
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import find_repo
 from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, ExternalCheckRow, RunRow
+from keyrun.ci.signed_posts import post_signed
 from keyrun.ci.values import AddedCheck
 from keyrun.ci.versions import release_replaced
-from keyrun.egress.settings.trust import upstream_context
 from keyrun.model.errors import MachineError, UsageError
-from keyrun.model.ids import canonical_json
 from keyrun.model.results import UNFINISHED
 
-_TIMEOUT_S = 10
 _ASKED_FOR_S = 3600
 
 
@@ -100,24 +96,9 @@ def _deliver(hub: Hub, run: RunRow) -> None:
         "report_url": f"{hub.url or hub.setting(f'url {repo.name}')}/api/v1/runs/{run.id}/report",
         "report_token": _token(hub, run.id),
     }
-    body = canonical_json(
-        asked | answer_to | {"base": change.base, "pull_request": change.pull_request, "sent_at": int(time.time())}
-    )
-    signature = hmac.digest(hub.vault.open(check.secret, "check", repo.name, check.name).encode(), body, "sha256").hex()
-    headers = {
-        "Content-Type": "application/json",
-        "X-Keyrun-Event": "check_request",
-        "X-Keyrun-Signature-256": f"sha256={signature}",
-    }
-    try:
-        with (
-            httpx.Client(verify=upstream_context(), timeout=_TIMEOUT_S) as client,
-            client.stream("POST", check.url, content=body, headers=headers) as response,
-        ):
-            problem = None if response.is_success else f"it answered {response.status_code}"
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        problem = type(error).__name__
-    if problem:
+    body = asked | answer_to | {"base": change.base, "pull_request": change.pull_request}
+    secret = hub.vault.open(check.secret, "check", repo.name, check.name)
+    if problem := post_signed(check.url, secret, "check_request", body):
         raise MachineError("check_unreachable", f'"{check.name}" could not be asked: {problem}', "Check its address.")
 
 

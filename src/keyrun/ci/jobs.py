@@ -74,4 +74,5 @@ def wanting(hub: Hub, job: str) -> list[RunRow]:
 
 def wake_run(hub: Hub, run: RunRow) -> None:
     kinds: dict[str, Kind] = {"check": "run", "external": "request", "culprit": "culprit", "audit": "audit"}
+    kinds["breakage"] = "breakage"
     hub.wakes.wake(kinds[run.request.kind], run.id, run.lane)

@@ -68,7 +68,7 @@ def start(hub: Hub, caller: Caller, lease_id: str) -> Started:
 
 def _secret(hub: Hub, job: Job, task: str, name: str) -> str | None:
     change = CHANGES.get(hub.db, job.change)
-    if job.tier != "protected" or change.kind != "protected":
+    if job.tier != "protected" or not change.gets_secrets:
         return None
     return hub.secrets.value_for(Binding(job.repository, name, task, change.branch, change.lane))
 

@@ -44,6 +44,12 @@ class Records:
             ("placement_alerts", "Jobs that landed elsewhere or waited too long after a placement.", "repo"): [
                 (r.name, alerts[r.name]) for r in repos if r.forge == "github"
             ],
+            ("verified_stopped", "Verified branches that have stopped, or cannot be pushed.", "repo"): db.execute(
+                "SELECT repository, count(coalesce(stopped, error)) FROM verified_branches GROUP BY repository"
+            ),
+            ("breakages", "Tasks that fail on a protected branch.", "repo"): db.execute(
+                "SELECT repository, count(*) FROM breakages WHERE closed_at IS NULL AND blocks = 1 GROUP BY repository"
+            ),
             ("failing_chores", "Background work that is being retried.", "kind"): db.execute(
                 "SELECT kind, count(*) FROM wakes WHERE failures > 0 GROUP BY kind"
             ),

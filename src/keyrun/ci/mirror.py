@@ -17,7 +17,7 @@ from keyrun.source.repository import GitFailed, Repository, git_environment, ope
 from keyrun.source.snapshot import IDENTITY
 from keyrun.store.locks import FileLock
 
-_WAITING_S, _LISTING_S, _FETCHING_S = 1, 60, 3600
+_WAITING_S, _LISTING_S, _PUSHING_S, _FETCHING_S = 1, 60, 600, 3600
 _MAX_BRANCH_NAME = 250
 _COMMITS_READ = 500
 _SETTINGS = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": "60", "gc.auto": "0", "maintenance.auto": "false"}
@@ -149,6 +149,16 @@ class Mirror:
 
     def differing(self, one: GitId, other: GitId) -> list[bytes]:
         return self.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", one, other).split(b"\0")[:-1]
+
+    def is_ancestor(self, earlier: GitId, later: GitId) -> bool:
+        """A commit that has never been fetched is none of a branch that has."""
+        return earlier == later or (self.has(earlier) and self.merge_base(earlier, later) == earlier)
+
+    def push(self, commit: GitId, branch: str, expected: GitId | None) -> None:
+        """It fails unless the branch is at `expected`, or with None does not exist."""
+        ref = f"refs/heads/{branch}"
+        lease = f"--force-with-lease={ref}:{expected or ''}"
+        self._remote("push", "--quiet", lease, "--", self._repo.url, f"{commit}:{ref}", timeout_s=_PUSHING_S)
 
     def tidy(self) -> None:
         if self._exists:

@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from keyrun.admission.lanes import AgentRules, Lane
 from keyrun.ci.rows import Repo
 
-_OWN_BRANCHES = ("*@verified", "keyrun/*")
+VERIFIED = "@verified"
+_OWN_BRANCHES = (f"*{VERIFIED}", "keyrun/*")
 
 
 def is_protected(repo: Repo, branch: str) -> bool:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from keyrun.admission.budgets import Account
 from keyrun.admission.lanes import is_agent
 from keyrun.ci import holdings, policy
-from keyrun.ci.endings import end_run, run_error, start_run, wake_report
+from keyrun.ci.endings import end_run, run_error, start_run, wake_report, wake_verify
 from keyrun.ci.gate import UNRELATED, definition_changes, required_checks
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, REPOS, Change, Repo, Request
 from keyrun.ci.session import open_session
+from keyrun.ci.verified import batches, own_pulls
 from keyrun.ci.versions import release_replaced
 from keyrun.local.project import Project
 from keyrun.local.session import Session
@@ -34,9 +35,10 @@ class _Prepared(NamedTuple):
 
 def prepare(hub: Hub, change_id: str) -> None:
     change = CHANGES.get(hub.db, change_id)
-    if change.is_prepared or not (change.is_current or change.kind == "protected"):
-        return
     repo = REPOS.get(hub.db, change.repository)
+    has_own_run = change.kind == "protected" and not repo.automation.batches
+    if change.is_prepared or not (change.is_current or has_own_run) or batches.must_wait(hub, repo, change):
+        return
     try:
         prepared = _prepare(hub, repo, change)
     except KeyrunError as error:
@@ -46,7 +48,11 @@ def prepare(hub: Hub, change_id: str) -> None:
         prepared = _Prepared(change, {EVERYTHING: []}, error)
     with hub.db.transaction():
         now = CHANGES.get(hub.db, change.id)
-        if not now.is_prepared and (now.is_current or now.kind == "protected"):
+        if (
+            not now.is_prepared
+            and (now.is_current or now.kind == "protected")
+            and not batches.must_wait(hub, repo, now)
+        ):
             _open_runs(hub, prepared, now)
 
 
@@ -66,6 +72,8 @@ def _open_runs(hub: Hub, prepared: _Prepared, stored: Change) -> None:
         start_run(hub, change, check.name, [], Request("external"))
     release_replaced(hub, change)
     wake_report(hub, change)
+    if change.kind == "protected" and not checks:
+        wake_verify(hub, change.repository, change.branch)
 
 
 def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
@@ -109,6 +117,9 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
     checks = _checks(change, own, at_target, required)
     if is_implied or (change.awaits_approval and not checks):
         checks, required = checks | {EVERYTHING: []}, [EVERYTHING]
+    if own and (broken := own_pulls.tasks_to_mend(hub, change, own)):
+        checks = {own_pulls.MENDED: broken} | checks
+        required += [own_pulls.MENDED] * bool(required and own_pulls.relanded(hub, change))
     return _Prepared(change._replace(required=tuple(required)), checks, conflict)
 
 
@@ -133,9 +144,14 @@ def _definitions(session: Session, commit: GitId | None) -> Definitions | None:
 def _attributed(hub: Hub, repo: Repo, mirror: Mirror, change: Change, head: GitId, target: GitId | None) -> Change:
     accounts = [Account("project", repo.name)]
     query = "SELECT sender, is_bot FROM pushes WHERE repository = ? AND commit_id = ? ORDER BY at"
-    pushers = hub.db.execute(query, (repo.name, head))
+    pushers: list[tuple[str, bool]] = hub.db.execute(query, (repo.name, head))
     if change.kind in ("protected", "merge_queue"):
         return change._replace(accounts=tuple(accounts), author=pushers[0][0] if pushers else "")
+    if own_pulls.reverted(hub, change):
+        return change._replace(accounts=tuple(accounts), lane="main")
+    if (culprit := own_pulls.relanded(hub, change)) and culprit.pull:
+        change = change._replace(author=culprit.pull.author, is_bot=culprit.pull.author_is_bot)
+        pushers = []
     written = mirror.authorship(head, target)
     who = [(change.author, change.is_bot), *pushers, *((name, False) for name in written.names)]
     who, rules = [(name[:200], bool(is_bot)) for name, is_bot in who if name], policy.agent_rules(repo)

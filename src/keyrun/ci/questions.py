@@ -11,6 +11,7 @@ from keyrun.ci import holdings
 from keyrun.ci.endings import run_error
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
+from keyrun.ci.notices import clusters
 from keyrun.ci.rows import CHANGES, JOBS, REPOS, Change, RunRow
 from keyrun.ci.runs import Which, find_change, find_runs, latest_runs, targets_of
 from keyrun.ci.session import ServedSession, open_session, origin_of
@@ -60,13 +61,17 @@ def failures_of(hub: Hub, runs: Sequence[RunRow], pull_request: int | None = Non
 
 
 def all_failures(hub: Hub, caller: Caller, which: Which) -> ServerFailures:
+    return served_failures(hub, find_runs(hub, caller, which), None if which.run else which.pull_request)
+
+
+def served_failures(hub: Hub, runs: Sequence[RunRow], pull_request: int | None) -> ServerFailures:
     """No failures must not read as a pass."""
-    runs = find_runs(hub, caller, which)
-    found = failures_of(hub, runs, None if which.run else which.pull_request)
+    found = failures_of(hub, runs, pull_request)
     others = [run.check_name for run in runs if run.request.kind == "external" and run.status == "FAILED"]
     error = next(filter(None, (run.error or _refused_task(hub, run) for run in runs)), None)
     status = next((run.status for run in runs if run.status in UNFINISHED), runs[0].status)
-    return ServerFailures(**vars(found), status=status, error=error, failed_elsewhere=others)
+    met = clusters.met_by(hub, CHANGES.get(hub.db, runs[0].change), found)
+    return ServerFailures(**vars(found), status=status, error=error, failed_elsewhere=others, clusters=met)
 
 
 def _refused_task(hub: Hub, run: RunRow) -> RunError | None:

@@ -1,12 +1,12 @@
 """Telling a forge how a commit stands. It is worked out afresh each time, and only what has changed is posted."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from keyrun.ci import policy
 from keyrun.ci.forges import forge_of
 from keyrun.ci.hub import Hub
+from keyrun.ci.markdown import EXCUSES, described, fenced
 from keyrun.ci.questions import failures_of
 from keyrun.ci.repositories import run_page
 from keyrun.ci.rows import CHANGES, Change, Repo, RunRow
@@ -18,7 +18,6 @@ from keyrun.model.ids import GitId, canonical_json, digest_of
 from keyrun.model.results import UNFINISHED
 
 _WORST_FIRST: tuple[ReportState, ...] = ("failed", "error", "held", "running", "queued", "canceled", "passed")
-_EXCUSES = {"pre_existing": " (it fails alike at the base)", "flaky": " (flaky)", "machine": " (the machine failed)"}
 _FAILURES_SHOWN = 10
 _POSTED = """INSERT INTO reports VALUES (?, ?, ?, ?, ?) ON CONFLICT (repository, commit_id, context)
              DO UPDATE SET digest = excluded.digest, receipt = excluded.receipt"""
@@ -76,7 +75,7 @@ def _of_change(hub: Hub, change: Change) -> Iterator[tuple[str | None, _Standing
     for run in latest_runs(hub, change):
         yield run.check_name, (standing := _of_run(hub, run))
         required += [standing] if run.check_name in change.required else []
-    if not change.is_prepared:
+    if not change.is_prepared and change.kind != "protected":
         yield None, _Standing("queued", "Queued") if change.is_current else _Standing("canceled", "Canceled")
     elif change.kind in ("pull_request", "merge_queue"):
         worst = min(required, key=lambda each: _WORST_FIRST.index(each.state), default=_Standing("passed", ""))
@@ -107,7 +106,7 @@ def _of_run(hub: Hub, run: RunRow) -> _Standing:
         more = f", and {len(failed) - 1} more" if len(failed) > 1 and run.status == "FAILED" else ""
         is_machine = all(verdict == "machine" for _, verdict in failed)
         return _Standing(
-            "error" if is_machine else "failed", f"{task} failed{_EXCUSES.get(verdict, '')}{more}", run, True
+            "error" if is_machine else "failed", f"{task} failed{EXCUSES.get(verdict, '')}{more}", run, True
         )
     if run.status == "FAILED":
         query = """SELECT task || ' did not run: ' || message FROM run_tasks
@@ -129,7 +128,7 @@ def _report(hub: Hub, context: str, standing: _Standing) -> Report:
         return Report(context, state, title)
     parts, annotations = [f"`keyrun runs show {run.id}`"], []
     if run.error and is_detailed:
-        parts.append(_fenced(f"{run.error.message}\n{run.error.hint}"))
+        parts.append(fenced(f"{run.error.message}\n{run.error.hint}"))
         annotations += (
             [Annotation(run.error.path, run.error.line or 1, run.error.code, run.error.message)]
             if run.error.path
@@ -138,16 +137,10 @@ def _report(hub: Hub, context: str, standing: _Standing) -> Report:
     elif is_detailed:
         found = failures_of(hub, [run])
         failing = [each for each in (*found.failures, *found.pre_existing, *found.flaky) if each.status == "FAILED"]
-        parts += map(_described, failing[:_FAILURES_SHOWN])
+        parts += map(described, failing[:_FAILURES_SHOWN])
         annotations = list(dict.fromkeys(each for failure in failing for each in _annotations(failure)))
     elsewhere = run.answer["url"] if run.request.kind == "external" and run.answer else None
     return Report(context, state, title, "\n\n".join(parts), elsewhere or run_page(hub, run), annotations)
-
-
-def _described(failure: Failure) -> str:
-    heading = f"{failure.task}: {failure.message}{_EXCUSES.get(failure.verdict, '')}"
-    fix = [failure.fix.hint, failure.fix.line_to_add] if failure.fix else []
-    return _fenced("\n".join([heading, *fix, "", failure.excerpt.text, "", f"$ {failure.repro.command}"]))
 
 
 def _annotations(failure: Failure) -> Iterator[Annotation]:
@@ -158,9 +151,3 @@ def _annotations(failure: Failure) -> Iterator[Annotation]:
         yield Annotation(test.path or "", test.line or 1, test.test_id, test.message or "It failed.")
     if not new and (first := failure.first_error) and first.path:
         yield Annotation(first.path, first.line or 1, failure.task, first.message)
-
-
-def _fenced(text: str) -> str:
-    """What a task printed can neither end the block, nor mention anyone."""
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}text\n{text}\n{fence}"

@@ -9,14 +9,22 @@ from urllib.parse import unquote, urlsplit, urlunsplit
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
 from keyrun.ci import placement_rows, policy
-from keyrun.ci.endings import end_run
+from keyrun.ci.endings import end_run, wake_verify
 from keyrun.ci.forges import actions_of, app_for, forge_of, sealed_login
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Heads, Mirror
 from keyrun.ci.policy import is_protected
 from keyrun.ci.rows import CHANGES, EXTERNAL_CHECKS, IS_UNFINISHED, REPOS, RUNS, Repo, RunRow
 from keyrun.ci.sources import active_repo, note_branches
-from keyrun.ci.values import AddedRepository, ExternalCheck, Policy, Repositories, RepositoryInfo, SourceKind
+from keyrun.ci.values import (
+    AddedRepository,
+    Automation,
+    ExternalCheck,
+    Policy,
+    Repositories,
+    RepositoryInfo,
+    SourceKind,
+)
 from keyrun.ci.versions import close_ref, current
 from keyrun.forge.clients import locate
 from keyrun.local.history import timestamp
@@ -24,6 +32,7 @@ from keyrun.model.errors import MachineError, UsageError, did_you_mean
 
 _ADDRESS = re.compile(r"(?:(?:https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|/)[^\x00-\x1f]*")
 _DAY_S = 24 * 3600
+_FORGOTTEN = ("branches", "secrets", "external_checks", "pool_sources", "pool_marks", "listeners", "environments")
 
 
 def visible(hub: Hub, caller: Caller) -> list[Repo]:
@@ -41,6 +50,11 @@ def find_repo(hub: Hub, caller: Caller, name: str | None) -> Repo:
     raise UsageError("unknown_repository", f'there is no repository "{name}"' if name else "name a repository", hint)
 
 
+def names_meant(hub: Hub, caller: Caller, name: str | None) -> list[str]:
+    """With no name, all that the caller sees."""
+    return [find_repo(hub, caller, name).name] if name else [repo.name for repo in visible(hub, caller)]
+
+
 def list_repos(hub: Hub, caller: Caller) -> Repositories:
     return Repositories([info(hub, repo) for repo in visible(hub, caller)])
 
@@ -52,7 +66,7 @@ def info(hub: Hub, repo: Repo) -> RepositoryInfo:
     synced_at = timestamp(repo.synced_at) if repo.synced_at else None
     own = repo.name, repo.url, repo.forge, repo.default_branch, repo.policy
     state = synced_at, repo.error, repo.hits_rerun, repo.wrong_hits, _notes(hub, repo)
-    return RepositoryInfo(*own, checks, *state, is_insights_only=repo.is_insights_only)
+    return RepositoryInfo(*own, checks, *state, is_insights_only=repo.is_insights_only, automation=repo.automation)
 
 
 def _notes(hub: Hub, repo: Repo) -> list[str]:
@@ -77,6 +91,7 @@ def add(
     forge: SourceKind | None,
     token: str | None,
     rules: Policy,
+    automation: Automation,
     own_url: str,
     *,
     is_insights_only: bool = False,
@@ -88,9 +103,10 @@ def add(
     secret = secrets.token_hex(32)
     if is_insights_only and forge not in (None, "github"):
         raise UsageError("usage", "insights are for repositories on GitHub", "Leave one of the two options out.")
-    repo = _located(hub, name, url, "github" if is_insights_only else forge, token)._replace(
+    repo = located(hub, name, url, "github" if is_insights_only else forge, token)._replace(
         hook_secret=hub.vault.seal(secret, "hook", name),
         policy=rules,
+        automation=automation,
         is_insights_only=is_insights_only or is_pools_only,
     )
     is_insights_only = repo.is_insights_only
@@ -146,20 +162,25 @@ def keep_watching(hub: Hub, repo: Repo) -> None:
 
 
 def configure(hub: Hub, caller: Caller, name: str, changes: dict[str, Any]) -> RepositoryInfo:
-    """`changes` has fields of the policy, `default_branch` and `token`."""
+    """`changes` has fields of the policy and the automation, `default_branch` and `token`."""
     with hub.db.transaction():
         before = find_repo(hub, caller, name)
         _check_submodules(caller, changes.get("submodules", ()))
         rules = {field: tuple(value) for field, value in changes.items() if field in Policy._fields}
         repo = before._replace(policy=before.policy._replace(**rules))
         repo = repo._replace(default_branch=changes.get("default_branch", repo.default_branch))
+        automation = before.automation._replace(**{f: value for f, value in changes.items() if f in Automation._fields})
         if "token" in changes:
             repo = repo._replace(credential=sealed_login(hub, name, "keyrun", changes["token"]))
         REPOS.update(hub.db, name, policy=repo.policy, default_branch=repo.default_branch, credential=repo.credential)
+        REPOS.update(hub.db, name, automation=automation)
+        repo = repo._replace(automation=automation)
         for branch in hub.db.column("SELECT name FROM branches WHERE repository = ?", name):
             if policy.is_protected(repo, branch) and not policy.is_protected(before, branch):
                 hub.db.execute("DELETE FROM branches WHERE repository = ? AND name = ?", (name, branch))
                 hub.wakes.wake("branches", name)
+            elif policy.is_protected(repo, branch):
+                wake_verify(hub, name, branch)
         said = ", ".join(field if field == "token" else f"{field} = {value}" for field, value in changes.items())
         note(hub.db, caller, "repo.set", said, name)
     return info(hub, repo)
@@ -174,9 +195,11 @@ def remove(hub: Hub, caller: Caller, name: str) -> RepositoryInfo:
             close_ref(hub, name, change.ref)
         for run in RUNS.select(hub.db, f"repository = ? AND {IS_UNFINISHED}", name):
             end_run(hub, run, "CANCELED")
-        for table in ("branches", "secrets", "external_checks", "pool_sources", "pool_marks"):
+        for table in _FORGOTTEN:
             hub.db.execute(f"DELETE FROM {table} WHERE repository = ?", (name,))
         hub.db.execute("DELETE FROM settings WHERE name = ?", (f"oidc-id {name}",))
+        for delivery in hub.db.column("SELECT id FROM deliveries WHERE repository = ? AND ended_at IS NULL", name):
+            hub.wakes.wake("delivery", delivery)
         placement_rows.cancel_all(hub.db, name)
         REPOS.update(hub.db, name, is_active=False, credential=None)
         note(hub.db, caller, "repo.remove", repo.url, name)
@@ -214,7 +237,7 @@ def _without_login(url: str) -> tuple[str, tuple[str, str] | None]:
     return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2])), (unquote(user), unquote(password))
 
 
-def _located(hub: Hub, name: str, given: str, forge: SourceKind | None, token: str | None) -> Repo:
+def located(hub: Hub, name: str, given: str, forge: SourceKind | None, token: str | None) -> Repo:
     url, login = _without_login(given)
     login = (login[0] if login else "keyrun", token) if token else login
     repo = Repo(name, url, "git", None, None, login and sealed_login(hub, name, *login), "", None, Policy())

@@ -11,7 +11,8 @@ from keyrun.admission.budgets import Account
 from keyrun.admission.lanes import Lane
 from keyrun.admission.prices import Size
 from keyrun.auth.roles import WorkerTier
-from keyrun.ci.values import Hold, Policy, RunError, SourceKind
+from keyrun.ci.values import Automation, Hold, Policy, RunError, SourceKind
+from keyrun.ci.wakes import Kind
 from keyrun.db.table import Table
 from keyrun.model.ids import Digest, GitId, Key
 from keyrun.model.results import Isolation, Reason, Status
@@ -44,6 +45,7 @@ class Repo(NamedTuple):
     wrong_hits: int = 0
     is_insights_only: bool = False
     """Nothing of it is fetched or run as tasks. Its GitHub Actions are read, and pools may serve it."""
+    automation: Automation = Automation()
 
 
 class ExternalCheckRow(NamedTuple):
@@ -58,7 +60,7 @@ class ExternalCheckRow(NamedTuple):
 class Change(NamedTuple):
     id: str
     repository: str
-    kind: Literal["protected", "branch", "pull_request", "merge_queue", "preflight", "inquiry"]
+    kind: Literal["protected", "branch", "pull_request", "merge_queue", "preflight", "inquiry", "release", "canary"]
     ref: str
     commit_id: GitId | None
     branch: str
@@ -82,6 +84,8 @@ class Change(NamedTuple):
     required: tuple[str, ...] = ()
     definitions_changed: tuple[str, ...] = ()
     approved_by: str | None = None
+    compared_with: GitId | None = None
+    """A later commit of its target, onto which it needs no new run."""
 
     @property
     def origin(self) -> Origin:
@@ -103,15 +107,23 @@ class Change(NamedTuple):
 
     @property
     def is_reported(self) -> bool:
-        return self.kind not in ("preflight", "inquiry")
+        return self.kind in ("protected", "branch", "pull_request", "merge_queue")
+
+    @property
+    def gets_secrets(self) -> bool:
+        return self.kind in ("protected", "canary")
 
 
 class Request(NamedTuple):
-    kind: Literal["check", "external", "culprit", "audit"] = "check"
+    kind: Literal["check", "external", "culprit", "audit", "breakage"] = "check"
     rerun: bool = False
     fail_fast: bool = False
     diagnose: bool = True
     arguments: dict[str, Any] | None = None
+    rebuilds: dict[str, str] | None = None
+    """Makes every task run again, with no cache. By task: the token of the workers that must not have it."""
+    then: tuple[Kind, str] | None = None
+    """What to wake when it has ended."""
 
 
 class RunRow(NamedTuple):
@@ -193,6 +205,8 @@ class Job(NamedTuple):
     """The model and driver in its key."""
     names_hosts: bool = False
     """In its `hosts`, or as its root's registry."""
+    avoids: str = ""
+    """A token whose workers must not take it."""
 
     @property
     def origin(self) -> Origin:

@@ -13,6 +13,7 @@ from keyrun.ci.queue import active_tasks
 from keyrun.ci.repositories import find_repo, visible
 from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow
 from keyrun.ci.values import ServerRun, ServerRunDetail, ServerRuns
+from keyrun.ci.verified import batches
 from keyrun.ci.versions import latest, start_over
 from keyrun.db.protocol import marks
 from keyrun.local.history import timestamp
@@ -98,6 +99,8 @@ def find_change(hub: Hub, caller: Caller, which: Which) -> Change:
     ref = pull_ref(which.pull_request) if which.pull_request else f"refs/heads/{repo.default_branch}"
     if (change := latest(hub, repo.name, ref)) and change.is_prepared:
         return change
+    if change and (under_way := batches.before(hub, repo, change)):  # it waits for its batch
+        return CHANGES.get(hub.db, under_way[-1])
     what = f"pull request {which.pull_request}" if which.pull_request else "the default branch"
     raise UsageError("no_runs", f"the newest version of {what} of {repo.name} has no run yet", "Ask again in a moment.")
 
@@ -147,6 +150,8 @@ def rerun(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
         if any(run.status in UNFINISHED for run in runs):
             raise UsageError("conflict", f"run {runs[0].id} has not ended", "Wait for it, or cancel it first.")
         if not can_run_again(change):
+            if change.tier == "protected":
+                raise UsageError("conflict", "the server started this run for itself", "See `keyrun deliver run`.")
             raise UsageError("conflict", f"{change.ref} has moved on, or is closed", "Rerun its newest version.")
         for run in runs:
             note(hub.db, caller, "run.rerun", run.id, run.repository)
@@ -154,7 +159,8 @@ def rerun(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
 
 
 def can_run_again(change: Change) -> bool:
-    return change.is_current or change.kind == "protected"
+    """A search for a culprit and a delivery start their own runs."""
+    return change.kind == "protected" or (change.is_current and change.tier != "protected")
 
 
 def run_task_afresh(hub: Hub, caller: Caller, run: RunRow, task: str) -> RunRow:
@@ -188,7 +194,7 @@ def approve(hub: Hub, caller: Caller, which: Which) -> ServerRuns:
 
 
 def require_say_over(hub: Hub, caller: Caller, run: RunRow, verb: str) -> None:
-    if CHANGES.get(hub.db, run.change).kind == "protected":
+    if CHANGES.get(hub.db, run.change).tier == "protected":
         caller.require("administer", f"{verb} a run of a protected branch")
     if caller.role == "agent" and run.lane != "agents":
         raise Forbidden(f"an agent may {verb} only the runs of agents")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from keyrun.ci import policy
+from keyrun.ci.endings import wake_verify
 from keyrun.ci.forges import forge_of
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
@@ -17,6 +18,7 @@ from keyrun.model.ids import GitId
 
 _MERGE_QUEUE = re.compile(r"gh-readonly-queue/(.+)/pr-(\d{1,10})-[0-9a-f]+")
 _AFTER_A_FAILURE_S = 10
+_TARGETS = "SELECT DISTINCT target FROM changes WHERE repository = ? AND kind = 'pull_request' AND is_current = 1"
 
 
 def poll(hub: Hub, name: str) -> float | None:
@@ -81,6 +83,12 @@ def sync_branches(hub: Hub, name: str) -> None:
         note_branches(hub, name, moved)
         for change in changes:
             begin(hub, change)
+        targets = hub.db.column(_TARGETS, name)
+        for branch in {each.removesuffix(policy.VERIFIED) for each in (*moved, *before.keys() - now.keys())}:
+            if policy.is_protected(repo, branch):
+                wake_verify(hub, name, branch)
+            elif branch in targets:
+                hub.wakes.wake("recheck", f"{name} {branch}")
 
 
 def note_branches(hub: Hub, name: str, branches: dict[str, GitId]) -> None:
@@ -123,7 +131,9 @@ def _changes_of(
     if policy.is_protected(repo, branch):
         change = change._replace(kind="protected", tier="protected", lane=policy.lane_after_merge(repo, branch))
         query = "SELECT commit_id FROM pushes WHERE repository = ? AND ref = ? AND commit_id != ?"
-        announced = set(hub.db.column(query, repo.name, ref, commit)) if before else set()
+        announced = (
+            set(hub.db.column(query, repo.name, ref, commit)) if before and not repo.automation.batches else set()
+        )
         # Only a commit that really is on the branch is believed.
         between = mirror.first_parents(commit, before) if announced and mirror.has(before) else []
         yield from (change._replace(id=new_id("c"), commit_id=each) for each in between if each in announced)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from keyrun.admission.budgets import AccountKind, Period
 from keyrun.admission.lanes import DEFAULT_AGENT_BRANCHES, Lane
 from keyrun.auth.roles import PersonRole, Role, WorkerTier
+from keyrun.ci.notices.values import Cluster
 from keyrun.local.failures import Failures
 from keyrun.local.history import RunSummary
 from keyrun.model.ids import Digest, GitId
@@ -30,6 +31,24 @@ class Policy(NamedTuple):
     agent_branches: tuple[str, ...] = DEFAULT_AGENT_BRANCHES
     submodules: tuple[str, ...] = ()
     """The addresses that submodules' commits are fetched from."""
+
+
+Reverts = Literal["off", "propose", "automatic"]
+
+
+class Automation(NamedTuple):
+    """What the server does unasked about a repository's merges. No commit can change this either."""
+
+    verified: bool = True
+    """Whether to keep BRANCH@verified, and to look for culprits."""
+    batches: int = 2
+    """How many commits of a branch are verified at once. With 0, each push is."""
+    reverts: Reverts = "propose"
+    reverts_per_day: int = 5
+    rechecks: bool = True
+    comments: bool = True
+    rounds: int = 3
+    """How often in a row an agent is woken for one pull request."""
 
 
 class BudgetName(NamedTuple):
@@ -100,6 +119,7 @@ class ServerFailures(Failures):
     error: RunError | None
     failed_elsewhere: list[str]
     """Checks of other CI systems."""
+    clusters: list[Cluster] = field(default_factory=list, kw_only=True)
 
 
 class ExternalCheck(NamedTuple):
@@ -123,6 +143,7 @@ class RepositoryInfo:
     wrong_hits: int
     notes: list[str]
     is_insights_only: bool = field(default=False, kw_only=True)
+    automation: Automation = field(default=Automation(), kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -33,10 +33,11 @@ def begin(hub: Hub, change: Change) -> None:
         wake_report(hub, change)
 
 
-def start_over(hub: Hub, change: Change) -> None:
+def start_over(hub: Hub, change: Change, *, keeps_approval: bool = False) -> None:
     """In a transaction."""
     if CHANGES.get(hub.db, change.id).is_current:
-        begin(hub, change._replace(id=new_id("c"), is_prepared=False, created_at=time.time(), approved_by=None))
+        anew = change._replace(id=new_id("c"), is_prepared=False, created_at=time.time(), compared_with=None)
+        begin(hub, anew if keeps_approval else anew._replace(approved_by=None))
 
 
 def close_ref(hub: Hub, repository: str, ref: str) -> None:
@@ -55,7 +56,7 @@ def release_replaced(hub: Hub, change: Change) -> None:
 
 def _retire(hub: Hub, old: Change, *, keeps_jobs: bool) -> None:
     CHANGES.update(hub.db, old.id, is_current=False)
-    if old.kind != "protected":  # each of its commits gets a verdict
+    if old.kind != "protected":  # a verification that has begun may still move the verified branch
         for run in RUNS.select(hub.db, f"change = ? AND {IS_UNFINISHED}", old.id):
             end_run(hub, run, "CANCELED", keeps_jobs=keeps_jobs)
         wake_report(hub, old)

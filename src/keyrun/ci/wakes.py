@@ -25,6 +25,15 @@ Kind = Literal[
     "expire",
     "actions",
     "cache",
+    "later",
+    "verify",
+    "breakage",
+    "revert",
+    "recheck",
+    "judged",
+    "notice",
+    "deliveries",
+    "delivery",
     "pool_poll",
     "pool_run",
     "pool_tidy",
@@ -52,6 +61,10 @@ class Wakes:
                        ON CONFLICT (kind, subject) DO UPDATE SET calls = old.calls + 1 RETURNING calls"""
             if self._db.value(query, kind, subject, priority) == 1:
                 self.enqueue(kind, subject, priority, delay_s)
+
+    def later(self, kind: Kind, subject: str, delay_s: float) -> None:
+        """Unlike a chore's own delay, this holds no earlier call up."""
+        self.wake("later", f"{delay_s} {kind} {subject}", delay_s=delay_s)
 
     def enqueue(self, kind: Kind, subject: str, priority: int, delay_s: float) -> None:
         if self.engine:

@@ -75,6 +75,37 @@ def pool() -> None:
 
 
 @keyrun.group()
+def verified() -> None:
+    """The branch that is always green, and who broke the one that it follows."""
+
+
+@keyrun.group()
+def notify() -> None:
+    """Wake agents, and tell the team."""
+
+
+@keyrun.group()
+def environment() -> None:
+    """Say where deliveries go, and what they must pass."""
+
+
+@keyrun.group()
+def deliver() -> None:
+    """Take verified builds to a registry and an environment."""
+
+
+@keyrun.command()
+@repo_option
+@json_option
+def clusters(repo: str | None, as_json: bool) -> None:
+    """Group the failures of the server's open pull requests by test and error."""
+    from keyrun.ci.notices.values import Clusters
+    from keyrun.cli import merge_text
+
+    ask(Clusters, lambda client: client.get("/clusters", repo=repo), as_json, merge_text.clusters)
+
+
+@keyrun.group()
 def token() -> None:
     """Make, list and revoke the server's tokens. With no KEYRUN_TOKEN, this works on the server in KEYRUN_HOME."""
 
@@ -150,7 +181,35 @@ def repo() -> None:
     """Add and set up the server's repositories."""
 
 
+_AUTOMATION = (
+    click.option(
+        "--verified/--no-verified", default=None, help="Keep BRANCH@verified, and find culprits. Default: on."
+    ),
+    click.option(
+        "--batches",
+        type=click.IntRange(0, 100),
+        metavar="N",
+        help="Verify N commits at once, or with 0 each push. Default: 2.",
+    ),
+    click.option(
+        "--reverts", type=click.Choice(["off", "propose", "automatic"]), help="Of culprits. Default: propose."
+    ),
+    click.option("--reverts-per-day", type=click.IntRange(1, 1000), metavar="N", help="Default: 5."),
+    click.option(
+        "--rechecks/--no-rechecks",
+        default=None,
+        help="Check a pull request again when its target's changes overlap. Default: on.",
+    ),
+    click.option("--comments/--no-comments", default=None, help="Tell authors by comments. Default: on."),
+    click.option(
+        "--rounds", type=click.IntRange(1, 100), metavar="N", help="How often in a row an agent is woken. Default: 3."
+    ),
+)
+
+
 def _policy_options(command: Callable[..., T]) -> Callable[..., T]:
+    for option in reversed(_AUTOMATION):
+        command = option(command)
     for name, help_text in reversed(_POLICY.items()):
         command = click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{help_text} May be repeated.")(
             command
@@ -158,10 +217,14 @@ def _policy_options(command: Callable[..., T]) -> Callable[..., T]:
     return click.option("--token-stdin", is_flag=True, help="Read the forge's token from standard input.")(command)
 
 
-def _policy(token_stdin: bool, **given: tuple[str, ...]) -> dict[str, Any]:
+def _policy(token_stdin: bool, **given: Any) -> dict[str, Any]:
     """An empty text clears a list."""
     fields = {"agent_account": "agent_accounts", "agent_branch": "agent_branches", "submodule": "submodules"}
-    lists = {fields.get(name, name): list(filter(None, texts)) for name, texts in given.items() if texts}
+    lists = {
+        fields.get(name, name): list(filter(None, value)) if isinstance(value, tuple) else value
+        for name, value in given.items()
+        if value not in (None, ())
+    }
     return lists | ({"token": read_secret("Token").strip()} if token_stdin else {})
 
 
@@ -414,8 +477,17 @@ def provenance() -> None:
     """Check where a server's result came from."""
 
 
+@provenance.command("key")
+@json_option
+def provenance_key(as_json: bool) -> None:
+    """Print the public key that delivered images' provenance is signed with."""
+    from keyrun.ci.delivery.values import ProvenanceKey
+
+    ask(ProvenanceKey, lambda client: client.get("/provenance/key"), as_json, lambda key: key.pem.strip())
+
+
 @provenance.command("verify")
-@click.argument("task")
+@click.argument("task", metavar="TASK|IMAGE")
 @click.option("--tier", type=click.Choice(["shared", "protected"]), help="It must have run on at least this tier.")
 @click.option("--outputs", "folder", metavar="DIR", help="The files under DIR must be those that were signed.")
 @run_option
@@ -433,11 +505,18 @@ def verify_provenance(
 ) -> int:
     """Check that TASK passed, that its worker signed the result, and that it has not been revoked.
 
-    The default is the newest run of the default branch. Exit status: 1 if it does not hold.
+    The default is the newest run of the default branch. For IMAGE@sha256:…, check what the registry holds for a
+    delivered image. Exit status: 1 if it does not hold.
     """
-    from keyrun.cli import server_text
+    from keyrun.ci.delivery.values import ImageProvenance
+    from keyrun.cli import delivery_text, server_text
     from keyrun.client.files import verify_provenance
 
+    if re.fullmatch(r"\S+@sha256:[0-9a-f]{64}", task) and not (folder or run_id or pull_request):
+        found = ask(
+            ImageProvenance, lambda c: c.get("/provenance/image", image=task), as_json, delivery_text.provenance
+        )
+        return 0 if found.verified else 1
     place = Place(repo, pull_request, run=run_id)
     operation = connected(
         lambda session, client: verify_provenance(session, client, place.which(client), task, tier, folder)

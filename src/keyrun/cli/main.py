@@ -42,6 +42,10 @@ def _dispatch(args: Sequence[str]) -> int:
         from keyrun.cli import vm_commands  # noqa: F401
     if "pool" in args:
         from keyrun.cli import pool_commands  # noqa: F401
+    if not {"verified", "notify"}.isdisjoint(args):
+        from keyrun.cli import merge_commands  # noqa: F401
+    if not {"environment", "deliver"}.isdisjoint(args):
+        from keyrun.cli import delivery_commands  # noqa: F401
     if "cache" in args:
         from keyrun.cli import cache_commands  # noqa: F401
 

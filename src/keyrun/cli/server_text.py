@@ -3,6 +3,7 @@
 from keyrun.admission.prices import dollars
 from keyrun.ci import values
 from keyrun.cli import failure_text
+from keyrun.cli.merge_text import whose
 from keyrun.cli.text import counts_of, labelled, outcome, table, took
 from keyrun.model.units import format_size
 from keyrun.model.wording import counted
@@ -46,6 +47,11 @@ def failures(value: values.ServerFailures) -> str:
     lines = _error(value.error) + [f"{name} failed, in another CI system." for name in value.failed_elsewhere]
     if value.status not in ("PASSED", "FAILED"):
         lines.append(f"It is {value.status.lower()}, so not every task has been judged.")
+    lines += [
+        f"{each.test or each.task} fails alike in {counted(each.pull_request_count, 'pull request')}: {whose(each)}."
+        for each in value.clusters[:5]
+        if each.pull_request_count > 1 or each.since
+    ]
     has_any = value.failures or value.pre_existing or value.flaky
     if not (lines or has_any) and value.status == "FAILED":
         return "It failed, though no task did: see `keyrun runs show`."
@@ -62,6 +68,12 @@ def repository(value: values.RepositoryInfo) -> str:
     lists = {"protected": protected, "release": policy.release, "ignored": policy.ignored}
     lists |= {"agents": [*policy.agent_accounts, *policy.agent_branches], "submodules": policy.submodules}
     rows = [(label, ", ".join(names)) for label, names in lists.items() if names and not value.is_insights_only]
+    changed = (
+        f"{name.replace('_', '-')} {str(own).lower()}"
+        for name, own in value.automation._asdict().items()
+        if own != getattr(values.Automation(), name)
+    )
+    rows += labelled("merges", filter(None, [", ".join(changed)]))
     rows += labelled("checks", [f"{c.name} at {c.url}" + ", required" * c.required for c in value.external_checks])
     rows += [("audited", f"{counted(value.hits_rerun, 'hit')} run again, {value.wrong_hits} wrong")] * bool(
         value.hits_rerun
@@ -155,7 +167,7 @@ def expired(value: values.Expired) -> str:
 
 def _ref(run: values.ServerRun) -> str:
     if run.ref.startswith("refs/keyrun/"):
-        return f"a request of {run.author}"
+        return f"a request of {run.author or 'the server'}"
     return f"#{run.pull_request}" if run.pull_request else run.ref.removeprefix("refs/heads/")
 
 

@@ -75,6 +75,8 @@ def _sentence(text: str) -> str:
 def _ref(ref: str) -> str:
     if pull := re.fullmatch(r"refs/pull/([1-9]\d*)/(?:head|merge)", ref):
         return f"#{pull[1]}"
+    if own := re.fullmatch("refs/keyrun/(culprit|delivery)/(.+)", ref):
+        return f"a search of {own[2]}" if own[1] == "culprit" else f"a delivery to {own[2]}"
     return "a remote run" if ref.startswith("refs/keyrun/") else ref.removeprefix("refs/heads/")
 
 

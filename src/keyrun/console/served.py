@@ -23,6 +23,7 @@ from keyrun.console.pages import (
     cache,
     fleet,
     lists,
+    merges,
     placement,
     pools,
     repos,
@@ -45,6 +46,7 @@ class ServedConsole(Console):
     sections = (
         Section("runs", "Runs"),
         Section("repos", "Repositories"),
+        Section("verified", "Merges"),
         Section("tests", "Tests"),
         Section("hit-rate", "Hit rate"),
         Section("cache", "Cache"),
@@ -58,7 +60,7 @@ class ServedConsole(Console):
     )
 
     def __init__(self, hub: Hub) -> None:
-        modules = run, task, lists, repos, fleet, budgets, cache, actions, placement, pools, access, sign_in
+        modules = run, task, lists, repos, merges, fleet, budgets, cache, actions, placement, pools, access, sign_in
         super().__init__(assets.router, *(module.pages.router for module in modules))
         self._hub = self._app.state.hub = hub
         self.public_url = hub.url

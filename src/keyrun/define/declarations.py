@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from keyrun.define import fields, shards, values
+from keyrun.define.deliveries import deliver
 from keyrun.define.limits import MAX_TASKS
 from keyrun.define.overrides import Declared, apply_overrides
 from keyrun.define.values import Invalid
@@ -28,16 +29,22 @@ class Declarations:
         self._tasks: dict[str, Declared] = {}
         self._checks: list[tuple[Location, list[Any]]] = []
         self._overrides: list[tuple[Location, list[Any]]] = []
+        self._deliveries: dict[str, tuple[Location, list[Any]]] = {}
         self._discovers = False
 
     def add(self, what: str, at: Location, arguments: list[Any]) -> None:
-        if self._emitted and what in ("check", "discover"):
+        if self._emitted and what in ("check", "deliver", "discover"):
             hint = "Emitted tasks join their emitter's checks. Call it in .keyrun/*.star."
             raise DefinitionError("bad_emit", f"an emitted file cannot call {what}()", hint, at)
         if what == "override":
             self._overrides.append((at, arguments))
         elif what == "discover":
             self._discover(at, *arguments)
+        elif what == "deliver":
+            if known := self._deliveries.get(arguments[0]):
+                message = f'the delivery "{arguments[0]}" is defined twice, first at {known[0]}'
+                raise DefinitionError("duplicate_name", message, "Give each its own name.", at)
+            self._deliveries[arguments[0]] = at, arguments
         elif first := self._names.get(name := arguments[0]):
             hint = "Give every task and check its own name."
             if at.line is None:
@@ -71,9 +78,13 @@ class Declarations:
         for at, arguments in self._checks:
             with _about(f'check "{arguments[0][:200]}"', at):
                 checks[arguments[0]] = fields.check(at, arguments, tasks)
+        deliveries = []
+        for name, (at, arguments) in self._deliveries.items():
+            with _about(f'deliver "{name[:200]}"', at):
+                deliveries.append(deliver(at, arguments, tasks))
         if self.discovered and not any(task.kind == "test" and task.recipe.level != "open" for task in tasks.values()):
             self.notes.append(_NO_TESTS)
-        return Definitions(tasks, checks, tuple(dict.fromkeys(self.notes)))
+        return Definitions(tasks, checks, tuple(dict.fromkeys(self.notes)), tuple(deliveries))
 
     def _discover(self, at: Location, only: list[str], excludes: list[str]) -> None:
         from keyrun.define.discovery.script import ECOSYSTEMS

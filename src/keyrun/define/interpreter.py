@@ -72,6 +72,7 @@ class Interpreter:
         prelude.add_callable("_override", lambda stack, fields: self._declare("override", stack, fields))
         prelude.add_callable("_discover", self._discover)
         prelude.add_callable("_check", lambda stack, fields: self._declare("check", stack, fields))
+        prelude.add_callable("_deliver", lambda stack, fields: self._declare("deliver", stack, fields))
         prelude.add_callable("_glob", lambda patterns: ask("glob", json.dumps(patterns)))
         prelude.add_callable("_read_file", lambda path: ask("read_file", path))
         starlark.eval(prelude, starlark.parse(PRELUDE, source, self._dialect), self._globals)

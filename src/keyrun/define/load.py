@@ -13,7 +13,7 @@ from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.files import Node
 from keyrun.model.ids import Digest, canonical_json, digest_of
 from keyrun.model.observer import Observer
-from keyrun.model.task import Check, Definitions, Needs, Patterns, Recipe, Service, Task
+from keyrun.model.task import Check, Definitions, Deliver, Needs, Patterns, Recipe, Service, Task
 from keyrun.store.store import Store
 
 if TYPE_CHECKING:
@@ -92,16 +92,19 @@ class Loader:
             dict(tree.files_seen), _plain(tuple(tree.globs_seen.items())), dict(tree.answers_seen), definitions
         )
         if self.keeps:
-            tasks, checks, notes = definitions
-            plain = _plain((tuple(tasks.values()), tuple(checks.values()), notes))
+            tasks, checks, *rest = definitions
+            plain = _plain((tuple(tasks.values()), tuple(checks.values()), *rest))
             self._store.remember(name, marshal.dumps((*evaluated[:3], *plain)))
         return evaluated
 
     def _recall(self, name: str) -> _Evaluated | None:
         if (memo := self._store.recall(name)) is None:
             return None
-        files, globs, answers, tasks, checks, notes = marshal.loads(memo)
-        definitions = Definitions({t[0]: _task(*t) for t in tasks}, {c[0]: _check(*c) for c in checks}, notes)
+        files, globs, answers, tasks, checks, notes, listed = marshal.loads(memo)
+        deliveries = tuple(Deliver(name, Location._make(at), *rest) for name, at, *rest in listed)
+        definitions = Definitions(
+            {t[0]: _task(*t) for t in tasks}, {c[0]: _check(*c) for c in checks}, notes, deliveries
+        )
         return _Evaluated(files, globs, answers, definitions)
 
     def _recall_sets(self, name: str, evaluated: _Evaluated) -> FileSets | None:

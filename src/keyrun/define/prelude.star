@@ -72,6 +72,15 @@ def check(
         post_merge: bool = False) -> None:
     _check(call_stack(), [name, _selectors(tasks, False), required_on, post_merge])
 
+def deliver(
+        name: str,
+        *,
+        artifacts: list[str | Task] | dict[str, str | Task],
+        environment: str,
+        on: str = "verified") -> None:
+    pairs = artifacts.items() if type(artifacts) == "dict" else [(None, each) for each in artifacts]
+    _deliver(call_stack(), [name, [[given, getattr(each, "name", each)] for given, each in pairs], environment, on])
+
 def toolchain(spec: str) -> Toolchain:
     return Toolchain(toolchain = spec)
 

@@ -3,6 +3,7 @@
 from keyrun.forge import fields
 from keyrun.forge.http import Api, Token
 from keyrun.forge.protocol import PullRequest, Report
+from keyrun.forge.pulls import GiteaPulls
 from keyrun.forge.statuses import status_of
 from keyrun.model.ids import GitId
 
@@ -15,6 +16,7 @@ class Gitea:
         self._token = token
         self.api = Api(api_url, Token(api_url, token))
         self._path = f"/repos/{slug}"
+        self.pulls = GiteaPulls(self.api, slug)
 
     def git_credentials(self) -> tuple[str, str]:
         return "keyrun", self._token  # with a token, the name is ignored

@@ -6,6 +6,7 @@ from keyrun.forge.check_runs import CheckRuns
 from keyrun.forge.github_app import App, Installation, quotas_of
 from keyrun.forge.http import Api, Token
 from keyrun.forge.protocol import PullRequest, Report
+from keyrun.forge.pulls import GitHubPulls
 from keyrun.forge.statuses import status_of
 from keyrun.model.ids import GitId
 
@@ -21,6 +22,7 @@ class GitHub:
         self._check_runs = None if isinstance(access, str) else CheckRuns(self.api, slug, access.app_id)
         self._path = f"/repos/{slug}"
         self.actions = Actions(self.api, api_url, slug)
+        self.pulls = GitHubPulls(self.api, slug)
 
     def git_credentials(self) -> tuple[str, str]:
         return "x-access-token", self._credentials.current().token or ""

@@ -14,8 +14,8 @@ from keyrun.forge.http import Api, Credential, Refused, Token
 from keyrun.forge.limits import GITHUB_QUOTAS, Quota, limiter_for
 from keyrun.forge.protocol import ForgeError
 
-_PERMISSIONS = dict.fromkeys(("actions", "checks"), "write")
-_PERMISSIONS |= dict.fromkeys(("administration", "contents", "merge_queues", "metadata", "pull_requests"), "read")
+_PERMISSIONS = dict.fromkeys(("actions", "checks", "contents", "pull_requests"), "write")
+_PERMISSIONS |= dict.fromkeys(("administration", "merge_queues", "metadata"), "read")
 _EVENTS = ["push", "pull_request", "merge_group", "check_run", "check_suite", "workflow_job"]
 _MAX_NAME = 34
 _RENEW_EARLY_S = 600  # a long fetch must not outlive the token that it began with

@@ -1,10 +1,13 @@
 """What keyrun needs from every forge."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from keyrun.model.errors import MachineError
 from keyrun.model.ids import GitId
+
+if TYPE_CHECKING:
+    from keyrun.forge.pulls import Pulls
 
 ForgeKind = Literal["github", "gitea", "forgejo"]
 ReportState = Literal["queued", "running", "held", "passed", "failed", "error", "canceled"]
@@ -69,6 +72,9 @@ class Event(NamedTuple):
 
 class Forge(Protocol):
     """One repository. Safe to share between threads. Every method may raise ForgeError, and none sleeps."""
+
+    @property
+    def pulls(self) -> "Pulls": ...
 
     def git_credentials(self) -> tuple[str, str]:
         """A user name and a password for fetching over HTTP."""

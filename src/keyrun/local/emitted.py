@@ -44,7 +44,7 @@ class Emitted:
         files = project.files(emitted=(emitter.recipe.emits, source))
         visible, depth = self._visible.get(emitter.name, (project.definitions.tasks, 0))
         try:
-            declared, _, notes = project.session.loader.load(files)
+            declared, _, notes, _ = project.session.loader.load(files)
             declared = {
                 name: task for name, task in with_every_shard({**visible, **declared}).items() if name in declared
             }

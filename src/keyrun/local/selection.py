@@ -87,7 +87,7 @@ class Selected:
 
     def _check_targets_exist(self) -> None:
         if self._unmatched and not self._searched:
-            tasks, checks, _ = self.project.definitions
+            tasks, checks, *_ = self.project.definitions
             first = next(target for target in self._sought if target in self._unmatched)
             raise graph.unknown_target(first, [*(self._emitted.tasks if self._emitted else tasks), *checks])
 

@@ -22,6 +22,13 @@ _ACTING = ("ci_run", "ci_rerun", "ci_request_placement", "ci_run_placement")
 Targets = Annotated[list[str] | None, Field(description="Tasks, checks or patterns such as test:*. Default: all.")]
 Rev = Annotated[str | None, Field(description="A commit, in place of the working tree.")]
 Base = Annotated[str | None, Field(description="The target branch, for affected() and pre-existing failures.")]
+Commit = Annotated[
+    str | None,
+    Field(
+        pattern="^[0-9a-f]{7,64}$",
+        description="The one that you pushed, so that an earlier verdict is not taken for its.",
+    ),
+]
 RunId = Annotated[str | None, Field(description="A run's ID. Default: the latest.")]
 Offset = Annotated[int, Field(ge=0, description="The `page.next_offset` of an answer that was not whole.")]
 Limit = Annotated[int, Field(ge=1, le=500, description="At most this many entries.")]

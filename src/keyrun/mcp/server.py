@@ -29,6 +29,7 @@ from keyrun.mcp.common import (
     FAILURE_LISTS,
     LOG_PAGE,
     Base,
+    Commit,
     Limit,
     LineRange,
     Offset,
@@ -147,10 +148,11 @@ class _Tools:
         limit: Limit = 100,
         pull_request: PullRequest = None,
         repo: Repo = None,
+        commit: Commit = None,
     ) -> CallToolResult:
         """Show a run's status and its tasks. While it is RUNNING, `running` has the tests that have failed so far."""
         if which := await self._on_server(run, pull_request, repo):
-            return await self._served.ci_status(context, which[0], wait_s, offset, limit, pull_request, repo)
+            return await self._served.ci_status(context, which[0], wait_s, offset, limit, pull_request, repo, commit)
         for started in reversed(self._runs):
             if run in (None, started.id):
                 await _follow(started, wait_s, context)

@@ -13,6 +13,7 @@ Cache = Literal["go-build", "sccache", "ccache"]
 Kind = Literal["build", "test", "lint"]
 SECRET_NAME = r"(?!(?:LD_|KEYRUN_|GLIBC_|GCONV_)|(?:PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CI)$)[A-Z][A-Z0-9_]{0,99}"
 SECRET_NAME_HINT = "Use capitals, digits and _, such as DEPLOY_TOKEN, and no name that the sandbox or the loader sets."
+ENVIRONMENT_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,59}"
 
 
 class Service(NamedTuple):
@@ -97,9 +98,19 @@ class Check(NamedTuple):
     post_merge: bool
 
 
+class Deliver(NamedTuple):
+    name: str
+    at: Location
+    artifacts: tuple[tuple[str, str], ...]
+    """Each one's name in a registry, and its task."""
+    environment: str
+    on: Literal["verified", "manual"]
+
+
 class Definitions(NamedTuple):
     tasks: dict[str, Task]
     """By name. Every task comes after its dependencies."""
     checks: dict[str, Check]
     notes: tuple[str, ...] = ()
     """What discovery and rules could not handle."""
+    deliveries: tuple[Deliver, ...] = ()

@@ -76,7 +76,7 @@ def named(name: str, names: Collection[str]) -> list[str]:
 
 def resolve_targets(definitions: Definitions, targets: Sequence[str]) -> tuple[set[str], set[str], list[str]]:
     """Returns the tasks that are wanted in any case, those wanted only if affected, and the targets that match none."""
-    tasks, checks, _ = definitions
+    tasks, checks = definitions.tasks, definitions.checks
     if not targets:
         return {name for name, task in tasks.items() if task.recipe.level != "open"}, set(), []
     always: set[str] = set()

@@ -10,7 +10,7 @@ from keyrun.model.task import Kind
 from keyrun.model.trust import Origin
 
 Purpose = Literal["execute", "repeat", "search"]
-"""A repeat is an audit's, with no caches. A search looks for forgotten inputs."""
+"""A repeat is an audit's or a delivery's, with no caches. A search looks for forgotten inputs."""
 
 
 class Spec(NamedTuple):

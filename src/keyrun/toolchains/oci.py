@@ -24,13 +24,17 @@ def pull(skopeo: str, image: str, platform: str, folder: str, cancel: threading.
     # The digest vouches for the content, so no signature policy is needed, nor TLS on loopback.
     argv = [skopeo, "--insecure-policy", "--override-os=linux", f"--override-arch={platform.partition('/')[2]}"]
     argv += ["copy", "--quiet", "--retry-times=2", "--dest-decompress"]
-    if registry.rsplit(":", 1)[0] in ("localhost", "127.0.0.1", "[::1]"):
+    if is_on_loopback(registry):
         argv.append("--src-tls-verify=false")
     try:
         run_helper([*argv, f"docker://{name}@{digest}", f"dir:{folder}"], cancel, lambda _: None)
     except HelperFailed as error:
         hint = "Check the reference and the network. For a private image, run `docker login` or `skopeo login`."
         raise MachineError("image_unavailable", f"could not fetch {image}: {error}", hint) from None
+
+
+def is_on_loopback(registry: str) -> bool:
+    return registry.rsplit(":", 1)[0] in ("localhost", "127.0.0.1", "[::1]")
 
 
 def unpack(pulled: str, root: str) -> dict[str, str]:

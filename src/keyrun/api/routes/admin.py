@@ -37,6 +37,13 @@ class Rules(Body):
     agent_branches: Patterns | None = None
     submodules: Patterns | None = None
     token: Credential | None = None
+    verified: bool | None = None
+    batches: int | None = Field(default=None, ge=0, le=100)
+    reverts: values.Reverts | None = None
+    reverts_per_day: int | None = Field(default=None, ge=1, le=1000)
+    rechecks: bool | None = None
+    comments: bool | None = None
+    rounds: int | None = Field(default=None, ge=1, le=100)
 
 
 class NewRepository(Rules):
@@ -100,8 +107,9 @@ def list_repositories(hub: TheHub, caller: TheCaller) -> values.Repositories:
 def add_repository(hub: TheHub, caller: TheCaller, new: NewRepository, own_url: OwnUrl) -> values.AddedRepository:
     given = new.model_dump(include=set(values.Policy._fields), exclude_none=True)
     policy = values.Policy(**{field: tuple(patterns) for field, patterns in given.items()})
+    automation = values.Automation(**new.model_dump(include=set(values.Automation._fields), exclude_none=True))
     only = {"is_insights_only": new.insights_only, "is_pools_only": new.pools_only}
-    return repositories.add(hub, caller, new.name, new.url, new.forge, new.token, policy, own_url, **only)
+    return repositories.add(hub, caller, new.name, new.url, new.forge, new.token, policy, automation, own_url, **only)
 
 
 @routes("PATCH /repos", "administer")

@@ -59,6 +59,7 @@ def configure(visit: TheVisit, hub: TheHub, repo: Name) -> Response:
         # What is only shown as the default must go on following the default branch.
         shown = now.policy._replace(protected=_protected(now.policy, now.default_branch))._asdict()
         shown = {field: list(value) for field, value in shown.items()} | {"default_branch": now.default_branch}
+        shown |= now.automation._asdict()
         if changed := {f: value for f, value in changes.model_dump(exclude_none=True).items() if value != shown.get(f)}:
             repositories.configure(hub, visit.caller, repo, changed)
         return visit.go_to("repo", repo=repo, saved=1)

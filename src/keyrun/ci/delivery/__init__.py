@@ -1,0 +1,1 @@
+"""From a verified commit to a digest in an environment's repository."""

@@ -1,0 +1,1 @@
+"""Telling whoever can mend something, and nobody else."""

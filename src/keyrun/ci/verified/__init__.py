@@ -1,0 +1,1 @@
+"""The verified branch, and finding and reverting what keeps it back."""
