@@ -82,6 +82,21 @@ WHO_MAY = {
     "GET /api/v1/runs/{run}/task/history": READERS,
     "GET /api/v1/hit-rate": READERS,
     "GET /api/v1/queue": READERS,
+    "GET /api/v1/verified": READERS,
+    "POST /api/v1/verified/resume": ADMINS,
+    "GET /api/v1/clusters": READERS,
+    "GET /api/v1/notices": READERS,
+    "PUT /api/v1/listeners": ADMINS,
+    "DELETE /api/v1/listeners": ADMINS,
+    "GET /api/v1/environments": READERS,
+    "PUT /api/v1/environments": ADMINS,
+    "DELETE /api/v1/environments": ADMINS,
+    "GET /api/v1/deliveries": READERS,
+    "POST /api/v1/deliveries": RUNNERS,
+    "GET /api/v1/deliveries/{delivery}": READERS,
+    "POST /api/v1/deliveries/{delivery}/cancel": RUNNERS,
+    "GET /api/v1/provenance/image": READERS,
+    "GET /api/v1/provenance/key": READERS,
     "GET /api/v1/actions/overview": READERS,
     "GET /api/v1/actions/costs": READERS,
     "GET /api/v1/actions/verdict": READERS,
@@ -272,7 +287,9 @@ def test_mcp_keeps_no_session_to_listen_to_or_to_end(single, tokens):
 
 def tour(site, hub, folder, neighbour):
     """Uses a repository through every route, as its admin and its worker would."""
-    hosted = OnGitHub(site, hub, folder, app_secret=install_app(site, hub))
+    starlark = DEFINITIONS.replace("tasks()", "tests()")
+    starlark += '    deliver("web", artifacts = [task("web", run = "touch a", outputs = ["a"])], environment = "e")'
+    hosted = OnGitHub(site, hub, folder, starlark, app_secret=install_app(site, hub))
     project, name = hosted.project, hosted.project.name
     head, worker = project.head, HandWorker(site, "protected", name)
 
@@ -322,8 +339,9 @@ def tour(site, hub, folder, neighbour):
     assert site.api("POST", "/results/lookup", body={"digests": [execution["key"]]}, repo=neighbour)["results"] == []
     assert send("POST", "/results/blobs", body={"digests": [execution["log"]]}, repo=neighbour).content == b""
 
+    tour_delivery(site, project)
     project.api("POST", "/rerun")
-    project.verdict(head)
+    project.verdict(head, check="merged")
     for files in (BAD, {"t.sh": "false\n"}):
         hosted.announce_push("main", commit := project.push("main", files))
         assignment = worker.claim()
@@ -423,6 +441,22 @@ def tour(site, hub, folder, neighbour):
     return name, run, worker.id, worker.token_id, head
 
 
+def tour_delivery(site, project):
+    project.until_verified(project.head)
+    project.api("PATCH", "/repos", body={"verified": False})
+    project.api("PUT", "/listeners", body={"name": "bot", "agents": ["bot"], "mention": "@bot"})
+    place = {"url": project.added["url"], "registry": "localhost/a", "file": "t.sh"}
+    project.api("PUT", "/environments", body={"name": "e", **place})
+    path = f"/deliveries/{site.api('POST', '/deliveries', body={'repo': project.name, 'name': 'web'})['delivery']}"
+    site.api("POST", f"{path}/cancel")
+    wait_until(lambda: site.api("GET", path)["ended_at"], 0.1)
+    for path in ("clusters", "notices", "environments", "deliveries"):
+        project.api("GET", f"/{path}")
+    site.api("GET", "/provenance/key")
+    project.api("DELETE", "/listeners", name="bot")
+    project.api("DELETE", "/environments", name="e")
+
+
 def tour_pool(site, hub, name, slug):
     site.api("PUT", "/pool-sources", body={"token": hub.token}, repo=name)
     queued, pool = hub.queue_job(slug, labels=["keyrun-4c"]), Pool(site, name)
@@ -468,14 +502,14 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
             assert kind in documented[route_of(response.request)]["requestBody"]["content"]
     # These answer with types that the tour has seen. Other tests call them.
     untoured = {"hooks/github", "hooks/repos/{repo}", "runs/{run}/report", "leases/{lease}/search"}
-    untoured.add("pool-runners/{runner}/secret")
+    untoured |= {"pool-runners/{runner}/secret", "verified/resume"}
     reached = {route_of(each.request) for each in answers if each.status_code < 400}
-    assert set(documented) - reached == {f"POST /api/v1/{path}" for path in untoured}
+    assert set(documented) - reached == {f"POST /api/v1/{path}" for path in untoured} | {"GET /api/v1/provenance/image"}
 
     its_own = {
         f"GET /api/v1/{path}"
         for path in ["repos", "runs", "budgets", "workers", "token", "tokens", "audit-log", "queue", "cache/stats"]
-    } | {"GET /api/v1/pools", "GET /api/v1/pool-jobs"}
+    } | {"GET /api/v1/pools", "GET /api/v1/pool-jobs", "GET /api/v1/provenance/key"}
     for response in granted:
         asked = response.request
         is_its_own = not asked.url.query and route_of(asked) in its_own

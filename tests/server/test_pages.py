@@ -8,7 +8,21 @@ from html import unescape
 import pytest
 from fastapi.routing import iter_route_contexts
 
-from keyrun.console.pages import access, actions, budgets, cache, fleet, lists, placement, repos, run, sign_in, task
+from keyrun.console.pages import (
+    access,
+    actions,
+    budgets,
+    cache,
+    fleet,
+    lists,
+    merges,
+    placement,
+    pools,
+    repos,
+    run,
+    sign_in,
+    task,
+)
 from tests.support.browser import person, text_of
 from tests.support.hand_worker import HandWorker
 from tests.support.repo import wait_until
@@ -21,6 +35,8 @@ LEAST_ROLE = {
         *("GET /runs/{run}/outputs", "GET /hit-rate", "GET /repos", "GET /repo", "GET /queue", "GET /workers"),
         *("GET /budgets", "POST /sign-out", "GET /ci", "GET /ci/verdict"),
         *("GET /ci/placement", "GET /ci/placements/{number}", "GET /cache", "GET /cache-writer"),
+        *("GET /pools", "GET /pool-jobs", "GET /pool-jobs/{job}"),
+        *("GET /verified", "GET /clusters", "GET /deliveries", "GET /deliveries/{number}"),
     ],
     "member": [
         *("POST /runs/{run}/cancel", "POST /runs/{run}/rerun", "POST /ci/sync", "POST /ci/rerun"),
@@ -32,7 +48,8 @@ LEAST_ROLE = {
         *("POST /revoke-token", "GET /people", "POST /invite", "POST /end-sign-in", "GET /settings", "GET /audit-log"),
         *("GET /ci/settings", "POST /ci/set-costs", "POST /ci/set-machine", "POST /ci/remove-machine"),
         *("POST /ci/placements/{number}/approve", "GET /ci/policy", "POST /ci/set-policy"),
-        "POST /purge-cache-writer",
+        *("POST /purge-cache-writer", "POST /resolve-incident", "POST /resume-verified"),
+        *("POST /deliveries/{number}/approve", "POST /deliveries/{number}/cancel"),
     ],
     "owner": ["POST /github-app"],
 }
@@ -52,7 +69,7 @@ def owner(single):
 
 
 def test_each_page_and_form_takes_its_role_and_a_form_also_a_person_on_this_site(single):
-    modules = access, actions, budgets, cache, fleet, lists, placement, repos, run, sign_in, task
+    modules = access, actions, budgets, cache, fleet, lists, merges, placement, pools, repos, run, sign_in, task
     routes = (each for module in modules for each in iter_route_contexts(module.pages.router.routes))
     found = {f"{verb} {each.path_format}" for each in routes for verb in each.methods - {"HEAD"}}
     assert found == {route for listed in LEAST_ROLE.values() for route in listed}

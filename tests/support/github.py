@@ -26,6 +26,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.support.github_actions import ACTIONS_ROUTES, Actions, ActionsApi, stamp
+from tests.support.github_pulls import PULL_ROUTES, PullsApi
 from tests.support.github_runners import RUNNER_ROUTES, RunnersApi
 from tests.support.github_schemas import Refusal, check, filled, found
 from tests.support.services import loopback_client
@@ -48,7 +49,7 @@ ROUTES = (
     ("POST", REPO + r"/hooks", "user", "_new_hook"),
     ("PATCH", REPO + r"/hooks/(\d+)", "user", "_update_hook"),
     *((verb, path.replace("REPO", REPO), "user installation", name) for verb, path, name in ACTIONS_ROUTES),
-    *((verb, REPO + path, "user installation", name) for verb, path, name in RUNNER_ROUTES),
+    *((verb, REPO + path, "user installation", name) for verb, path, name in (*RUNNER_ROUTES, *PULL_ROUTES)),
 )
 """Who may call each is what keyrun's App for pools is permitted, which leaves out statuses and hooks."""
 
@@ -79,6 +80,10 @@ class Pull:
     is_source_deleted: bool = False
     is_draft: bool = False
     has_conflict: bool = False
+    title: str = "A change"
+    body: str = ""
+    merged_as: str | None = None
+    comments: list = field(default_factory=list)
 
 
 @dataclass
@@ -120,7 +125,7 @@ def _user(login, bot=False):
     return filled("SimpleUser", login=login, type="Bot" if bot else "User")
 
 
-class GitHub(ActionsApi, RunnersApi):
+class GitHub(ActionsApi, PullsApi, RunnersApi):
     def __init__(self, folder, port):
         super().__init__()
         self.url = f"http://127.0.0.1:{port}"
@@ -134,6 +139,7 @@ class GitHub(ActionsApi, RunnersApi):
         """Set it to how many of 5,000 calls are left in this hour."""
         self.before_call = lambda path: None
         """It may raise a Refusal."""
+        self.is_read_only = False
         self.token_life_s = 3600
         self.webhook_secret = None
         """That of the newest App."""
@@ -280,7 +286,7 @@ class GitHub(ActionsApi, RunnersApi):
                 slug = found(re.fullmatch(r"/([^/]+/[^/]+?)(?:\.git)?/(info/refs|git-\w+-pack)", path))
                 login = base64.b64decode(headers.get("authorization", "").removeprefix("Basic ")).decode()
                 caller = self._caller(login.partition(":")[2])
-                if caller.kind == "app" or (caller.kind != "user" and "git-receive-pack" in path + query):
+                if caller.kind == "app" or (self.is_read_only and "git-receive-pack" in path + query):
                     raise Refusal(403, "Write access to repository not granted.")
                 self._repository(caller, slug[1]).follow_branches()
         except Refusal as refusal:
@@ -338,12 +344,20 @@ class GitHub(ActionsApi, RunnersApi):
         base = filled(f"{model}PropBase", ref=pull.target, repo=home)
         state, user = "open" if pull.is_open else "closed", _user(pull.author, pull.bot)
         more = {"draft": pull.is_draft, "created_at": stamp(time.time() // 86_400 * 86_400 - 40 * 86_400)}
+        more |= self._about_merging(repository, pull)
         return filled(model, number=pull.number, state=state, user=user, head=head, base=base, **more)
 
     def _list_pulls(self, request, repository):
         repository.actions.require("pull_requests")
         repository.follow_branches()
-        pulls = [pull for pull in repository.pulls.values() if pull.is_open]
+        pulls = [pull for pull in repository.pulls.values() if pull.is_open or request.query.get("state") == "all"]
+        if head := request.query.get("head"):
+            owner, _, branch = head.partition(":")
+            pulls = [
+                pull
+                for pull in pulls
+                if repository.slug.startswith(f"{owner}/") and pull.source == f"refs/heads/{branch}"
+            ]
         pulls = pulls if request.query.get("direction") == "asc" else pulls[::-1]
         model = "PullRequestSimple"
         return self._page(request, pulls, model, lambda pull: self._pull(model, repository, pull))
@@ -437,7 +451,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(content)
 
-    do_GET = do_POST = do_PATCH = do_DELETE = respond
+    do_GET = do_POST = do_PATCH = do_PUT = do_DELETE = respond
 
     def read_body(self):
         if self.headers.get("transfer-encoding") != "chunked":

@@ -25,11 +25,13 @@ def install_app(site, hub):
 class OnGitHub:
     """With `app_secret`, the site's App acts for it. Otherwise a token does."""
 
-    def __init__(self, site, hub, folder, starlark=DEFINITIONS, files=GOOD, *, app_secret=None, slug=None):
+    def __init__(self, site, hub, folder, starlark=DEFINITIONS, files=GOOD, *, app_secret=None, slug=None, **settings):
         self.site, self.hub, self.project = site, hub, site.project(folder, starlark, files)
         self.slug = slug or f"octo/{self.project.name}"
         path = hub.new_repository(self.slug)
-        self.project.watch(f"{hub.url}/{self.slug}.git", path, **{} if app_secret else {"token": hub.token})
+        self.project.watch(
+            f"{hub.url}/{self.slug}.git", path, **settings | ({} if app_secret else {"token": hub.token})
+        )
         self.secret = app_secret or self.project.added["webhook_secret"]
         self.hook = "/hooks/github" if app_secret else f"/hooks/repos/{self.project.name}"
         wait_until(lambda: site.request("GET", "/tests", params={"repo": self.project.name}).is_success, pause_s=0.1)

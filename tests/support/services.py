@@ -20,7 +20,7 @@ import httpx
 
 CACHE = Path(__file__).resolve().parents[2] / ".cache"
 SERVICES = CACHE / "services.json"
-PACKAGES = {"gitea": "gitea", "minio-server": "minio", "postgresql@18": "postgres"}
+PACKAGES = {"gitea": "gitea", "minio-server": "minio", "postgresql@18": "postgres", "prometheus": "prometheus"}
 START_LIMIT_S = 180
 
 

@@ -19,6 +19,7 @@ UNFINISHED = ("QUEUED", "RUNNING", "HELD")
 SETTINGS = {
     "poll_git": "300ms",
     "poll_forge": "1h",
+    "poll_proposals": "500ms",
     "lease": "8s",
     "requests": {"per_token": "100000/second", "per_address": "100000/second"},
     "vm": {"required": [], "keys": [BUILDER.public_key.hex()]},
@@ -214,7 +215,30 @@ class Project(Repo):
     def shown(self, run):
         return self.site.api("GET", f"/runs/{run['run']}")
 
-    def gate(self, name="gate"):
+    @property
+    def verified(self):
+        return self.api("GET", "/verified")["branches"][0]
+
+    def until_verified(self, is_reached, seconds=60):
+        """`is_reached` is a commit, or a function of the branch's record."""
+
+        def found():
+            for branch in self.api("GET", "/verified")["branches"][:1]:
+                return (is_reached(branch) if callable(is_reached) else branch["verified"] == is_reached) and branch
+            return None
+
+        try:
+            return wait_until(found, 0.2, seconds)
+        except AssertionError:
+            runs = [(run["check"], run["ref"], run["status"], run["error"]) for run in self.runs()]
+            raise AssertionError((self.verified, runs)) from None
+
+    def notices(self, **fields):
+        """The oldest first."""
+        listed = self.api("GET", "/notices", limit=1000)["notices"]
+        return [each for each in reversed(listed) if fields.items() <= each.items()]
+
+    def gate(self, name="gate", until=None):
         """Waits for a task to reach `held(name)`. Returns the file that lets it go when it is written to."""
 
         def waiting():
@@ -226,8 +250,9 @@ class Project(Repo):
                                 return gate
             return None
 
-        self.gates_seen.append(wait_until(waiting))
-        return self.gates_seen[-1]
+        found = wait_until(lambda: waiting() or (until and until.is_set()), seconds=300 if until else 60)
+        self.gates_seen.append(found)
+        return None if found is True else found
 
     def __init__(self, *args):
         super().__init__(*args)
