@@ -12,7 +12,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         used = {*item.fixturenames, item.callspec.params.get("site") if hasattr(item, "callspec") else None}
         if shared := next(
-            (name for name in ("scaled", "single", "bare", "served", "cached", "pooled") if name in used), None
+            (
+                name
+                for name in ("scaled", "single", "bare", "served", "cached", "pooled", "two_classes")
+                if name in used
+            ),
+            None,
         ):
             item.add_marker(pytest.mark.xdist_group(shared))
 

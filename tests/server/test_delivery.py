@@ -22,10 +22,10 @@ from tests.support.delivering import Environment
 from tests.support.gitea_site import Hosted
 from tests.support.listening import listener, proxy
 from tests.support.prepare import LOCK
-from tests.support.repo import wait_until
+from tests.support.repo import Repo, wait_until
 from tests.support.site import Site
 
-pytestmark = [pytest.mark.delivery, pytest.mark.xdist_group("delivery")]
+pytestmark = pytest.mark.delivery
 
 CHECKS = """
     task(name = "test", kind = "test", run = "! grep bad app.txt", inputs = ["app.txt"])
@@ -122,6 +122,7 @@ deliver("web", artifacts = {"web": image}, environment = "staging")
     assert project.json("provenance", "verify", reference)["statement"] == statement
     assert project.error("provenance", "verify", f"{staging.prefix}/web@{OLD}")["code"] == "unknown_image"
 
+    project.api("POST", "/rerun")
     (pull,) = staging.pulls()
     assert reference in pull["body"] and staging.file("apps/web.yaml") == staging.first["apps/web.yaml"]
     staging.merge_newest()
@@ -150,7 +151,9 @@ def test_production_takes_approvals_a_date_outside_any_freeze_provenance_and_a_c
         )
         with person(two_classes, "member") as member, person(two_classes, "admin", "Another") as admin:
             answers = [by_token, member.send_form(path), admin.send_form(path), admin.send_form(path)]
-        assert [each.status_code for each in answers] == [403, 403, 303, 409]
+        with person(two_classes, "admin", "another") as on_a_phone:
+            answers.append(on_a_phone.send_form(path))
+        assert [each.status_code for each in answers] == [403, 403, 303, 409, 409]
         production.newest("and has 1")
 
         sign_in(page, two_classes, "admin")
@@ -255,6 +258,9 @@ def test_a_shared_result_and_a_build_that_is_not_reproducible_stop_it(two_classe
     project.until_verified(project.push("main", {"build.sh": "cat app.txt; date +%s"}, start="origin/main"))
     said = project.keyrun("deliver", "run", "web", status=1).text
     assert re.search(r'FAILED  "web" is not reproducible: .* wrote out/app differently', said)
+    layout = """echo {} > out/oci-layout; echo '{"manifests": [{"digest": "OLD"}]}' > out/index.json"""
+    project.until_verified(project.push("main", {"build.sh": layout.replace("OLD", OLD)}))
+    assert f"lacks the blob {OLD}" in project.json("deliver", "run", "web", "--dry-run", status=1)["why"]
     assert not registry.tags(f"{project.name}/web") and not staging.pulls()
     assert [each["event"] for each in project.notices()] == ["delivery_failed"] * 2
 
@@ -278,6 +284,48 @@ def test_one_class_of_workers_is_not_enough_and_a_delivery_can_be_canceled(singl
     assert "secret" not in hosted.project.keyrun("environment", "list", "--json").text + str(
         single.api("GET", "/audit-log")
     )
+
+
+def test_two_environments_share_a_registry_and_a_plain_remote_gets_branches(scaled, registry, tmp_path):
+    both = BUNDLE.replace("ENVIRONMENT", "a") + '    deliver("web-b", artifacts = [web], environment = "b")'
+    project, second = scaled.project(tmp_path, both, FILES), scaled.add_worker("protected")
+    prefix, remote = f"{registry.host}/{project.name}", tmp_path / "deploy.git"
+    files = dict.fromkeys(("a", "b", "canary"), f"image: {prefix}/web:1\n")
+    deploy = Repo.create(tmp_path / "deploy", project.env).write(files)
+    deploy.commit()
+    deploy.git("clone", "-q", "--bare", ".", str(remote))
+    deploy.git("remote", "add", "origin", str(remote))
+    project.watch(verified=False)
+    for name, more in (("a", {"canary_file": "canary", "canary_task": "smoke", "canary_for_s": 3600}), ("b", {})):
+        place = {"url": str(remote), "registry": prefix, "registry_login": delivering.LOGIN, "file": name}
+        project.api("PUT", "/environments", body={"name": name, **place, **more})
+    project.api("PATCH", "/repos", body={"verified": True})
+
+    def newest(environment, saying):
+        def found():
+            listed = project.api("GET", "/deliveries")["deliveries"]
+            return next((each for each in listed if each["environment"] == environment and saying in each["why"]), None)
+
+        return wait_until(found, 0.2)
+
+    def merge(delivery, step):
+        deploy.git("pull", "-q", "--ff-only", "origin", f"keyrun/{step}-{delivery['delivery']}")
+        deploy.git("push", "-q", "origin", "main")
+
+    a, b = (newest(name, "to be merged") for name in "ab")
+    assert len(registry.envelopes(reference_of(a))) == 2
+    merge(a, "canary")
+    newest("a", "its canary gets")
+    project.keyrun("deliver", "cancel", a["delivery"])
+    merge(newest("a", "keyrun/rollback"), "rollback")
+    assert newest("a", "previous digests again")["status"] == "CANCELED"
+    assert (deploy.path / "canary").read_text() == files["canary"]
+
+    scaled.api("DELETE", f"/tokens/{second.token_id}")
+    second.stop()
+    assert newest("b", "has been revoked")["status"] == "FAILED"
+    assert b["delivery"] not in deploy.git("ls-remote", "origin")
+    assert not project.json("provenance", "verify", reference_of(b), status=1)["verified"]
 
 
 def test_killing_the_server_after_each_write_repeats_no_push_revert_or_pull_request(gitea_server, registry, tmp_path):

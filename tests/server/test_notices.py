@@ -3,24 +3,12 @@
 import anyio
 
 from tests.support.browser import person, text_of
+from tests.support.cases import CASES
 from tests.support.github_site import OnGitHub
 from tests.support.listening import listener
 from tests.support.mcp import called, served
 from tests.support.repo import wait_until
 
-# Each file in cases/ is a test, which fails with its own text and with what differs from run to run.
-CASES = r"""
-cd cases; status=0
-{ echo '<testsuite name="cases">'
-  for name in *; do
-    echo "<testcase classname=\"cases\" name=\"$name\">"
-    grep -q bad "$name" && status=1 && echo "<failure message=\"$(cat "$name") after 0.$RANDOM s at 0x$RANDOM\"/>"
-    echo '</testcase>'
-  done
-  echo '</testsuite>'
-} > ../report.xml
-exit $status
-"""
 SUITE = """
     task(name = "suite", kind = "test", run = "bash run.sh", inputs = ["run.sh", "cases"], reports = ["report.xml"])
     task(name = "other", kind = "test", run = "! grep -r bad other", inputs = ["other"])
@@ -175,9 +163,9 @@ def test_a_failure_that_only_pull_requests_meet_is_traced_and_not_reverted(singl
     )
 
 
-def test_when_the_target_moves_only_pull_requests_that_overlap_get_a_new_run(single, hub, tmp_path):
+def test_when_the_target_moves_only_pull_requests_that_overlap_get_a_new_run(scaled, hub, tmp_path):
     starlark = SUITE + '    task(name = "pair", kind = "test", run = "! [ -e pair/a -a -e pair/b ]", inputs = ["pair"])'
-    hosted = OnGitHub(single, hub, tmp_path, starlark, FILES | {"pair/c": ""}, reverts="off")
+    hosted = OnGitHub(scaled, hub, tmp_path, starlark, FILES | {"pair/c": ""}, reverts="off")
     project = hosted.project
     apart, overlapping = (
         hosted.open(name, {path: "good"}) for name, path in (("apart", "other/b"), ("over", "pair/a"))
@@ -186,10 +174,10 @@ def test_when_the_target_moves_only_pull_requests_that_overlap_get_a_new_run(sin
     project.reaches(fork[0], "HELD")
 
     def statuses():
-        assert is_idle(single, project)
+        assert is_idle(scaled, project)
         for commit, number in (apart, overlapping):
             project.verdict(commit, pull_request=number)
-        assert is_idle(single, project)
+        assert is_idle(scaled, project)
         return [
             [run["status"][0] for run in reversed(project.runs(pull_request=n))] for _, n in (apart, overlapping, fork)
         ]
@@ -209,3 +197,18 @@ def test_when_the_target_moves_only_pull_requests_that_overlap_get_a_new_run(sin
     project.api("PATCH", "/repos", body={"rechecks": False})
     project.until_verified(on_main(hosted, {"pair/b": ""}))
     assert statuses() == [["P"], ["P", "F", "P"], ["H"]]
+    assert [each["event"] for each in project.notices(recipient="alice")] == ["check_failed"]
+
+
+def test_definitions_that_are_broken_on_the_target_wake_nobody(scaled, hub, tmp_path):
+    hosted = OnGitHub(scaled, hub, tmp_path, SUITE, FILES)
+    project = hosted.project
+    project.push("base", {".keyrun/more.star": "task("})
+    for branch, files, target in (("innocent", {"a": "1"}, "base"), ("own", {"run.sh": "false"}, "main")):
+        commit, number = hosted.open(branch, files, target=target, **BOT)
+        assert project.verdict(commit, pull_request=number)["status"] == "FAILED"
+    conflicting = hosted.open("other", {".keyrun/more.star": ""}, target="base")
+    assert project.verdict(conflicting[0], pull_request=conflicting[1])["error"]["code"] == "merge_conflict"
+    assert is_idle(scaled, project)
+    assert sorted(each["pull_request"] for each in project.notices()) == [number, conflicting[1]]
+    assert [each["pull_requests"] for each in project.api("GET", "/clusters")["clusters"]] == [[number]]

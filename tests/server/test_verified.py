@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.cases import CASES
 from tests.support.gitea_site import Hosted
 from tests.support.github_site import OnGitHub, install_app
 from tests.support.hand_worker import HandWorker
@@ -179,7 +180,7 @@ def test_a_machine_failure_is_tried_three_times_and_then_the_team_is_told(bare, 
         project.push("main", {"a": "2"})
         for _ in range(3):
             worker.post(f"/leases/{worker.claim()['lease']}/failure", why="no disk", is_passing=False, lacks_blob=False)
-        assert "failed 3 times, by no fault of the code" in wait_until(lambda: team)[0]["why"]
+        assert "has been tried 3 times" in wait_until(lambda: team)[0]["why"]
     assert (project.verified["verified"], project.verified["breakages"], len(project.runs(project.head))) == (
         first,
         [],
@@ -196,9 +197,10 @@ def test_a_revoked_result_verifies_nothing(bare, tmp_path):
     assert (project.verdict()["status"], project.verified["state"]) == ("PASSED", "off")
     bare.api("DELETE", f"/tokens/{worker.token_id}")
     assert project.json("repo", "set", project.name, "--verified")["automation"]["verified"]
-    with bare.records() as db:
-        wait_until(lambda: db.value("SELECT head FROM verified_branches WHERE repository = ?", project.name))
+    wait_until(lambda: len(project.runs()) == 2)
     assert "has been revoked" in project.verified["why"] and not at_remote(project)
+    (other := HandWorker(bare, "protected", project.name)).finish(other.claim())
+    project.until_verified(project.head)
 
 
 def test_an_open_task_is_not_run_to_find_a_culprit(single, tmp_path):
@@ -232,6 +234,7 @@ def test_no_revert_is_reverted_and_none_is_made_past_the_cap_or_with_reverts_off
         project.until_verified(project.push("main", {"parts/first": "good\n"}))
     assert project.git("ls-remote", "origin", "keyrun/*").count("keyrun/revert-") == 1
     assert project.verified["culprits"][1]["state"] == "withdrawn" and len(project.notices(event="culprit")) == 4
+    assert len(project.notices(event="branch_red")) == 2, "the team hears where keyrun was to revert, and may not"
 
 
 @pytest.mark.parametrize("with_app", [True, False])
@@ -262,3 +265,70 @@ def test_on_github_a_revert_is_proposed_and_is_merged_by_a_person_or_withdrawn(s
         hosted.announce_push("main", project.push("main", {"parts/new": "good\n"}, start="origin/main"))
         project.until_verified(culprit_is("withdrawn"))
         assert (revert.is_open, revert.merged_as, len(pulls)) == (False, None, 2)
+
+
+def batch_of(project, *changes):
+    """One push."""
+    commits = [project.write(files).commit() for files in changes]
+    project.git("push", "-q", "origin", "main")
+    return commits
+
+
+def test_a_commit_that_was_mended_within_its_batch_is_not_blamed_for_a_later_one(site, tmp_path):
+    project = site.project(tmp_path, SUITE, FILES).watch()
+    project.until_verified(project.head)
+    changes = [{"parts/x": "good"}, {"parts/b": "bad"}, {"parts/b": "good"}, {"parts/d": "bad"}]
+    commits = batch_of(project, *changes)
+    assert project.until_verified(culprit_is("proposed"))["culprits"][0]["commit"] == commits[3]
+
+    project.until_verified(project.push("main", {"parts/d": "good"}))
+    commits = batch_of(project, {"parts/e": "bad"}, {"parts/f": "good"}, {"parts/g": "good"}, {"parts/e": "bad still"})
+    culprit = project.until_verified(culprit_is("kept", 2))["culprits"][0]
+    assert (culprit["commit"], culprit["why"]) == (commits[0], "its revert conflicts with the branch in parts/e")
+
+
+def test_a_quarantined_test_that_fails_does_not_hide_who_broke_the_build(single, tmp_path):
+    starlark = 'task("suite", kind = "test", run = "bash t.sh", inputs = ["t.sh", "cases"], reports = ["report.xml"])'
+    files = {"t.sh": CASES, "cases/one": "bad", ".keyrun/quarantine": "junit://*one"}
+    project = single.project(tmp_path, starlark, files).watch()
+    project.until_verified(project.head)
+    bad, _ = batch_of(project, {"t.sh": f"exit 2\n{CASES}"}, {"cases/two": "good"})
+    assert project.until_verified(culprit_is("proposed"))["culprits"][0]["commit"] == bad
+
+
+@pytest.mark.parametrize(("passed_before", "why"), [(True, "passed before that merge"), (False, "it fails before")])
+def test_a_suspect_that_fresh_runs_do_not_bear_out_is_not_reverted(bare, tmp_path, passed_before, why):
+    project = bare.project(tmp_path, 'task(name = "one", run = "true", inputs = ["a"])', {"a": "1"}).watch()
+    worker = HandWorker(bare, "protected", project.name)
+    worker.finish(worker.claim())
+    project.until_verified(project.head)
+    project.push("work" if passed_before else "main", {"a": "2"})
+    if passed_before:
+        (shared := HandWorker(bare, "shared", project.name)).finish(shared.claim())
+        project.git("push", "-q", "origin", "work:main")
+
+    def fail_all():
+        if assignment := worker.try_claim():
+            worker.finish(assignment, verdict="code", failure_kind="TEST", message="exit 1", exit_code=1, outputs=None)
+        return project.notices()
+
+    assert [each["event"] for each in wait_until(fail_all, 0.1)] == ["branch_red"]
+    assert why in project.verified["breakages"][0]["why"] and not project.verified["culprits"]
+
+
+def test_of_two_reverts_that_wait_for_each_other_a_person_merges_one_and_keyrun_the_other(single, hub, tmp_path):
+    starlark = """
+        [task(name = name, kind = "test", run = "! grep bad " + name, inputs = [name]) for name in ["a", "b"]]
+        check("pr", tasks = tests(), required_on = ["main"])
+        check("merged", tasks = tests(), post_merge = True)
+    """
+    hosted = OnGitHub(single, hub, tmp_path, starlark, {"a": "", "b": ""}, reverts="automatic")
+    project = hosted.project
+    project.until_verified(project.head)
+    hosted.announce_push("main", batch_of(project, {"a": "bad"}, {"b": "bad"})[-1])
+    wait_until(lambda: len(project.notices(event="branch_red")) == 2, 0.2)
+    first, second = (each["revert"]["number"] for each in project.verified["culprits"])
+    hosted.announce_push("main", hub.squash(hosted.slug, first))
+    merge = wait_until(lambda: hub.repositories[hosted.slug].pulls[second].merged_as, 0.1)
+    hosted.announce_push("main", merge)
+    project.until_verified(merge)

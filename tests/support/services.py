@@ -22,6 +22,7 @@ CACHE = Path(__file__).resolve().parents[2] / ".cache"
 SERVICES = CACHE / "services.json"
 PACKAGES = {"gitea": "gitea", "minio-server": "minio", "postgresql@18": "postgres", "prometheus": "prometheus"}
 START_LIMIT_S = 180
+_PORTS = itertools.count(secrets.randbelow(4_000))
 
 
 def download():
@@ -40,9 +41,12 @@ def program(name):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, and apart for each of pytest's processes, so none is taken meanwhile."""
+    first = 12_000 + 4_000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw4")[2:]) % 5)
+    while True:
+        with socket.socket() as listener, suppress(OSError):
+            listener.bind(("127.0.0.1", port := first + next(_PORTS) % 4_000))
+            return port
 
 
 def loopback_client(**options):

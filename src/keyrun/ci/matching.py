@@ -25,7 +25,7 @@ def could_take(worker: Worker, job: Job, config: Config, *, at_any_size: bool = 
         has_devices = job.kvm <= _nests(worker) and (job.gpus == 0 or worker.passes_gpus)
         is_suited = is_suited and _has_image(worker) and job.host is None and has_devices
     has_gpus = job.gpus <= worker.gpus and job.gpu in _gpu_kinds(worker)
-    is_allowed = sees and job.tier in _tiers(worker, config) and job.avoids != worker.token
+    is_allowed = sees and job.tier in _tiers(worker, config) and job.avoids != worker.class_name
     return is_allowed and is_suited and has_gpus and (at_any_size or job.size.fits_in(worker.size))
 
 
@@ -33,7 +33,7 @@ def condition(worker: Worker, config: Config) -> tuple[str, list[Any]]:
     """For the jobs `j` that it could take at any size, with its values."""
     tiers, in_vms, kinds = _tiers(worker, config), _tiers_in_vms(worker, config), _gpu_kinds(worker)
     clauses = [f"j.tier IN ({marks(tiers)}) AND j.platform = ? AND (j.host IS NULL OR j.host = ?) AND j.is_open <= ?"]
-    values: list[Any] = [*tiers, worker.platform, worker.host, worker.runs_open, worker.gpus, *kinds, worker.token]
+    values: list[Any] = [*tiers, worker.platform, worker.host, worker.runs_open, worker.gpus, *kinds, worker.class_name]
     clauses.append(f"j.gpus <= ? AND j.gpu IN ({marks(kinds)}) AND j.avoids != ?")
     if worker.tier == "mixed":
         clauses.append("(j.tier != 'untrusted' OR j.is_open + j.names_hosts = 0)")

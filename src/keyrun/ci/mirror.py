@@ -154,11 +154,11 @@ class Mirror:
         """A commit that has never been fetched is none of a branch that has."""
         return earlier == later or (self.has(earlier) and self.merge_base(earlier, later) == earlier)
 
-    def push(self, commit: GitId, branch: str, expected: GitId | None) -> None:
-        """It fails unless the branch is at `expected`, or with None does not exist."""
+    def push(self, commit: GitId | None, branch: str, expected: GitId | None) -> None:
+        """It fails unless the branch is at `expected`, or with None does not exist. With no commit, it is deleted."""
         ref = f"refs/heads/{branch}"
         lease = f"--force-with-lease={ref}:{expected or ''}"
-        self._remote("push", "--quiet", lease, "--", self._repo.url, f"{commit}:{ref}", timeout_s=_PUSHING_S)
+        self._remote("push", "--quiet", lease, "--", self._repo.url, f"{commit or ''}:{ref}", timeout_s=_PUSHING_S)
 
     def tidy(self) -> None:
         if self._exists:

@@ -5,7 +5,7 @@ from keyrun.auth.roles import Caller
 from keyrun.cache.server import sessions
 from keyrun.ci import jobs, leases
 from keyrun.ci.access import token_info
-from keyrun.ci.endings import start_run
+from keyrun.ci.endings import start_run, wake_verify
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, LEASES, RUNS, WORKERS
 from keyrun.ci.runs import latest_runs
@@ -45,5 +45,7 @@ def redo_what_used(hub: Hub, condition: str, value: str) -> None:
         change = CHANGES.get(hub.db, run.change)
         if run.status in UNFINISHED:
             jobs.wake_run(hub, run)
+        elif change.kind == "protected":
+            wake_verify(hub, change.repository, change.branch)
         elif change.kind in ("pull_request", "merge_queue", "branch") and run in latest_runs(hub, change):
             start_run(hub, change, run.check_name, run.targets, run.request)

@@ -110,6 +110,10 @@ class Change(NamedTuple):
         return self.kind in ("protected", "branch", "pull_request", "merge_queue")
 
     @property
+    def agents(self) -> list[str]:
+        return [account.name for account in self.accounts if account.kind == "agent"]
+
+    @property
     def gets_secrets(self) -> bool:
         return self.kind in ("protected", "canary")
 
@@ -121,7 +125,7 @@ class Request(NamedTuple):
     diagnose: bool = True
     arguments: dict[str, Any] | None = None
     rebuilds: dict[str, str] | None = None
-    """Makes every task run again, with no cache. By task: the token of the workers that must not have it."""
+    """Makes every task run again, with no cache. By task: the class of workers that must not have it."""
     then: tuple[Kind, str] | None = None
     """What to wake when it has ended."""
 
@@ -206,7 +210,7 @@ class Job(NamedTuple):
     names_hosts: bool = False
     """In its `hosts`, or as its root's registry."""
     avoids: str = ""
-    """A token whose workers must not take it."""
+    """A class of workers that must not take it."""
 
     @property
     def origin(self) -> Origin:
@@ -275,6 +279,11 @@ class Worker(NamedTuple):
     passes_gpus: bool = False
     is_canary: bool = False
     vm: VmState | None = None
+
+    @property
+    def class_name(self) -> str:
+        """Workers of one token are taken to be alike, and so are all servers' own."""
+        return "mixed" if self.tier == "mixed" else self.token
 
     @property
     def size(self) -> Size:

@@ -76,6 +76,11 @@ def culprit(session: Session, name: str, good: str, bad: str, *, test: str | Non
     return Culprit(name, found, subject, round(confidence, 4), reason, suspects, *counts, inquiry.steps)
 
 
+def candidates(session: Session, name: str, good: str, bad: str) -> list[GitId]:
+    """The commits after `good` that change the task, the oldest first."""
+    return [commit for commit, _ in _changes(session, _commits(session, good, bad), name)][1:]
+
+
 def _commits(session: Session, good: str, bad: str) -> list[GitId]:
     repository = session.repository
     first, last = repository.commit(good), repository.commit(bad)

@@ -85,7 +85,7 @@ def list_deliveries(
 
 @routes("POST /deliveries", "run")
 def start_delivery(hub: TheHub, caller: TheCaller, wanted: WantedDelivery) -> values.DeliveryInfo:
-    """Only an admin may start one that is no dry run."""
+    """Only an admin may start one that is no dry run, and an agent none."""
     started = starting.request(hub, caller, wanted.repo, wanted.name, wanted.rev, wanted.branch, is_dry=wanted.dry_run)
     return records.show(hub, caller, started.id)
 

@@ -40,13 +40,15 @@ def analysis(course: Course) -> None:
         said = f"{how} passed"
     else:
         said = _by_query(course, left_s)
-    if not editing.is_in_canary(course, made):
+    if not editing.has_landed(course, made):
         raise Stops(f"{made.file} does not have its digests, so something else was judged")
     return course.note(said)
 
 
 def _by_query(course: Course, left_s: float) -> str:
     limit, span_s = course.settings.canary_max, course.settings.canary_for_s
+    if left_s > span_s / 2:  # until it has been synced, the query is about the canary before it
+        raise course.polls(f"its canary gets {format_span(span_s / 2)} before it is watched", "RUNNING")
     try:
         value = _highest(course)
     except _NoData as lack:
@@ -56,7 +58,7 @@ def _by_query(course: Course, left_s: float) -> str:
     if value > limit:
         raise Stops(f"its canary failed: the query gave {value:g}, which is above {limit:g}", is_conclusive=True)
     if left_s > 0:
-        raise course.polls(f"its canary is watched for {format_span(span_s)}; the query gives {value:g}", "RUNNING")
+        raise course.polls(f"its canary is being watched; the query gives {value:g}", "RUNNING")
     return f"its query stayed at or below {limit:g}, and gave {value:g} at the end"
 
 

@@ -18,9 +18,11 @@ from keyrun.model.results import UNFINISHED, Status
 
 
 class Waits(Exception):
-    def __init__(self, why: str, status: Status = "HELD", *, again_in_s: float | None = None) -> None:
-        """With no `again_in_s`, something will wake it."""
-        self.why, self.status, self.again_in_s = why, status, again_in_s
+    def __init__(
+        self, why: str, status: Status = "HELD", *, again_in_s: float | None = None, is_trouble: bool = False
+    ) -> None:
+        """With no `again_in_s`, something will wake it. Trouble may need a person, if it lasts."""
+        self.why, self.status, self.again_in_s, self.is_trouble = why, status, again_in_s, is_trouble
 
 
 class Stops(Exception):
@@ -52,13 +54,9 @@ class Record:
         text = f"A delivery of {delivery.repository} to {delivery.environment} {what}."
         about = {"delivery": delivery.id, "name": delivery.name, "environment": delivery.environment}
         about |= {"commit": str(self.verified.commit_id), "why": why}
+        key, url = f"{event} {delivery.id}" + f" {what}" * (event == "delivery_waits"), page_of(self.hub, delivery)
         with self.hub.db.transaction():
-            telling.tell(
-                self.hub,
-                Notice(
-                    delivery.repository, f"{event} {delivery.id}", event, text, page_of(self.hub, delivery), "", about
-                ),
-            )
+            telling.tell(self.hub, Notice(delivery.repository, key, event, text, url, "", about))
 
 
 class Course(Record):
@@ -66,8 +64,8 @@ class Course(Record):
         super().__init__(hub, delivery)
         self.environment, self.settings = environment, environment.settings
 
-    def polls(self, why: str, status: Status = "HELD") -> Waits:
-        return Waits(why, status, again_in_s=self.hub.config.poll_proposals)
+    def polls(self, why: str, status: Status = "HELD", *, is_trouble: bool = False) -> Waits:
+        return Waits(why, status, again_in_s=self.hub.config.poll_proposals, is_trouble=is_trouble)
 
     def ended_run(self, targets: list[str], request: Request) -> RunRow:
         """This step's, on protected workers. It is started the first time."""

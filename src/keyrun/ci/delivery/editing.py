@@ -25,6 +25,8 @@ def canary(course: Course) -> None:
 
 
 def rollout(course: Course) -> None:
+    if course.settings.is_production and not course.delivery.edit_of("canary"):
+        raise Stops("its environment became production after the step of the canary")
     _Editing(course, course.settings.file, lambda data: references.pinned(data, course.delivery.artifacts)).land()
 
 
@@ -35,7 +37,8 @@ def rollback(course: Course) -> None:
         ).land()
 
 
-def is_in_canary(course: Course, made: Edit) -> bool:
+def has_landed(course: Course, made: Edit) -> bool:
+    """Whether its file has the delivery's digests now."""
     git = Proposer(course.hub, course.environment.place)
     data = git.read(git.head_of(made.target, git.mirror.fetch_branches()), made.file) or b""
     said = [references.said_in(data, each) for each in course.delivery.artifacts]
@@ -43,18 +46,19 @@ def is_in_canary(course: Course, made: Edit) -> bool:
 
 
 def withdraw(course: Course) -> None:
-    """Closes what it has proposed, unless that has been merged meanwhile."""
+    """Takes back what it has proposed, unless that has been merged meanwhile."""
     made, git = course.delivery.edit_of(course.delivery.step), Proposer(course.hub, course.environment.place)
-    if made and not made.landed_at and git.pulls and (pull := git.pulls.from_branch(made.branch, made.target)):
+    if not (made and made.commit) or made.landed_at:
+        return
+    if git.pulls and (pull := git.pulls.from_branch(made.branch, made.target)):
         if pull.state == "open":
             git.pulls.close(pull.number)
-        is_merged = pull.state == "merged"
-        _keep(
-            course,
-            made._replace(
-                pull=pull if is_merged else pull._replace(state="closed"), landed_at=time.time() if is_merged else None
-            ),
-        )
+            pull = pull._replace(state="closed")
+        _keep(course, made._replace(pull=pull, landed_at=time.time() if pull.state == "merged" else None))
+    elif at := git.mirror.fetch_branches().get(made.branch):
+        git.mirror.push(None, made.branch, at)
+    if not git.pulls and made.target in git.mirror.fetch_branches() and has_landed(course, made):
+        _keep(course, made._replace(landed_at=time.time()))
 
 
 def _keep(course: Course, made: Edit) -> Edit:
@@ -104,7 +108,7 @@ class _Editing:
             if old != new and made.branch not in branches:
                 raise Stops(f"the branch {made.branch} was deleted", "CANCELED", is_conclusive=True)
             if old != new:
-                raise course.polls(f"it waits for the branch {made.branch} to be merged")
+                raise self._waits_for(f"the branch {made.branch}")
             return self._keep(landed_at=time.time())
         pull = pulls.get(made.pull.number) or made.pull._replace(state="closed")
         if pull.state == "open" and course.settings.merges and made.commit:
@@ -112,12 +116,10 @@ class _Editing:
             try:
                 pulls.merge(pull.number, made.commit)
             except Refused as refusal:
-                raise course.polls(f"{pull.url} cannot be merged: {refusal.message}") from None
+                raise course.polls(f"{pull.url} cannot be merged: {refusal.message}", is_trouble=True) from None
             pull = pull._replace(state="merged")
         if pull.state == "open":
-            if self._step != "rollback" and (doubt := attesting.doubt_about(course.hub, course.delivery)):
-                raise Stops(doubt)
-            raise course.polls(f"it waits for {pull.url} to be merged")
+            raise self._waits_for(pull.url)
         self._keep(pull=pull, landed_at=time.time() if pull.state == "merged" else None)
         if pull.state == "closed":
             raise Stops(f"{pull.url} was closed", "CANCELED", is_conclusive=True)
@@ -128,19 +130,21 @@ class _Editing:
             gates.require_open(self._course)
 
     def _take_turn(self) -> None:
-        """Two changes to neighbouring lines would conflict, with nobody there to mend that."""
+        """Two changes to neighbouring lines would conflict, with nobody there to mend that. A rollback cannot wait."""
         course, own = self._course, self._course.delivery
+        takes_turns = course.settings.merges and self._step != "rollback" and not own.edit_of(self._step)
+        condition = "repository = ? AND environment = ? AND ended_at IS NULL AND is_dry = 0"
         with course.hub.db.transaction():
-            condition = "repository = ? AND environment = ? AND ended_at IS NULL AND is_dry = 0 AND id != ?"
-            for other in (
-                DELIVERIES.select(course.hub.db, condition, own.repository, own.environment, own.id)
-                if course.settings.merges
-                else ()
-            ):
+            for other in DELIVERIES.select(course.hub.db, condition, own.repository, own.environment):
                 theirs = other.edit_of(other.step)
-                if theirs and theirs.file == self._made.file and not theirs.landed_at and not own.edit_of(self._step):
+                if takes_turns and theirs and theirs.file == self._made.file and not theirs.landed_at:
                     raise course.polls(f"it waits for {other.id}, which changes the same file", "RUNNING")
             self._keep()
+
+    def _waits_for(self, what: str) -> Exception:
+        if self._step != "rollback" and (doubt := attesting.doubt_about(self._course.hub, self._course.delivery)):
+            return Stops(doubt)
+        return self._course.polls(f"it waits for {what} to be merged")
 
     def _commit(self, head: GitId) -> GitId:
         course, file = self._course, self._made.file

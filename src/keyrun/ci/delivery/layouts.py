@@ -84,6 +84,7 @@ def of_outputs(blobs: Blobs, outputs: Digest, platform: str, folder: str) -> Lay
         write_files(
             folder, [([file._replace(path=file.path.removeprefix(roots[0])) for file in own], blobs.contents)], None
         )
+        _check_whole(layout, {file.path.removeprefix(roots[0]): file.content for file in files if file.path in paths})
         return layout
     with tarfile.open(f"{folder}/new", "w", format=tarfile.PAX_FORMAT) as archive:
         for file in files:
@@ -91,6 +92,22 @@ def of_outputs(blobs: Blobs, outputs: Digest, platform: str, folder: str) -> Lay
     system, _, processor = platform.partition("/")
     layout.make_image([layout.add_new(f"{_OCI}.layer.v1.tar")], {"os": system, "architecture": processor})
     return layout
+
+
+def _check_whole(layout: Layout, contents: Mapping[str, str]) -> None:
+    """Or its push would fail for ever, as if the registry were at fault."""
+    wanted = [(layout.digest, True)]
+    for digest, is_manifest in wanted:
+        if contents.get(f"blobs/{digest.replace(':', '/')}") != digest.removeprefix("sha256:"):
+            raise UsageError("bad_artifact", f"its OCI layout lacks the blob {digest[:80]}", "Write the whole image.")
+        match _parsed(layout.blob(digest)) if is_manifest else {"manifests": []}:
+            case {"manifests": list(listed)}:
+                has_manifests = True
+            case {"config": config, "layers": list(layers)}:
+                listed, has_manifests = [config, *layers], False
+            case _:
+                raise UsageError("bad_artifact", f"{digest} is no manifest", "Write an OCI image.")
+        wanted += [(str(each.get("digest") if isinstance(each, dict) else each), has_manifests) for each in listed]
 
 
 def _add_member(archive: tarfile.TarFile, blobs: Blobs, file: File) -> None:

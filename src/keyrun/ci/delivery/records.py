@@ -38,7 +38,9 @@ def approve(hub: Hub, caller: Caller, delivery_id: str) -> DeliveryInfo:
         delivery = _find(hub, caller, delivery_id)
         if delivery.ended_at or delivery.is_dry or delivery.step in ("build", "rebuild", "push", "rollback"):
             raise UsageError("conflict", f"{delivery.id} is waiting for no approval", "Reload its page.")
-        if any(each.person == caller.id for each in delivery.approvals):
+        if any(
+            each.person == caller.id or each.name.casefold() == caller.name.casefold() for each in delivery.approvals
+        ):
             raise UsageError("conflict", "you have approved it already", "Ask another admin.")
         DELIVERIES.update(
             hub.db,

@@ -16,9 +16,9 @@ def found_in(data: bytes, artifact: Artifact) -> list[re.Match[bytes]]:
     A bare name is left, for Helm and Kustomize keep its digest in another field."""
     image, name = (re.escape(each.encode()) for each in (artifact.image, artifact.name))
     named = rb"(?:(?<![\w./-])|(?<=://))%b((?:%b)?@%b|%b)(?![\w./:@${-])" % (image, _TAG, _DIGEST, _TAG)
-    marked = rb"(%b)(?![0-9a-f])(?=[^\n]*(?:#|//)[ \t]*keyrun:[ \t]*%b[ \t]*\r?$)" % (_DIGEST, name)
+    marked = rb"(%b)(?![0-9a-f])(?=[^\n]*(?:#|//)[ \t]*keyrun:[ \t]*%b(?![\w./-]))" % (_DIGEST, name)
     whole = list(re.finditer(named, data))
-    alone = (m for m in re.finditer(marked, data, re.MULTILINE) if not any(m.end() == each.end() for each in whole))
+    alone = (m for m in re.finditer(marked, data) if not any(m.end() == each.end() for each in whole))
     return sorted((m for m in (*whole, *alone) if not _is_commented_out(data, m.start())), key=lambda m: m.start())
 
 
@@ -57,4 +57,9 @@ def _replaced(data: bytes, reference: re.Match[bytes], text: str) -> bytes:
 
 
 def _is_commented_out(data: bytes, position: int) -> bool:
-    return bool(re.search(rb"(?:^|\s|\xef\xbb\xbf)(?:#|//)", data[data.rfind(b"\n", 0, position) + 1 : position]))
+    before = re.sub(
+        rb"""(?<!\w)(?:"(?:[^"\\]|\\.)*(?:"|$)|'[^']*(?:'|$))""",
+        b"_",
+        data[data.rfind(b"\n", 0, position) + 1 : position],
+    )
+    return bool(re.search(rb"(?:^|\s|\xef\xbb\xbf)(?:#|//)", before))

@@ -23,6 +23,7 @@ from keyrun.toolchains.install import Installer
 from keyrun.toolchains.oci import is_on_loopback
 
 _MISSING = re.compile(r"manifest unknown|name unknown|(?:repository|artifact|manifest)\b.* not found|: not found", re.I)
+_DENIED = re.compile("denied|unauthorized", re.I)
 
 
 class Registry:
@@ -46,7 +47,13 @@ class Registry:
 
     def push(self, artifact: Artifact, layout: Layout) -> None:
         """With a tag that is made from its digest, since registries collect what has none."""
-        if not self.has(artifact):
+        try:
+            is_there = self.has(artifact)
+        except MachineError as error:  # which is how Docker Hub and Quay answer for a repository that is new
+            if not _DENIED.search(error.message):
+                raise
+            is_there = False
+        if not is_there:
             self._push(layout, f"{artifact.image}:keyrun-{artifact.digest[7:19]}")
             if not self.has(artifact):
                 raise MachineError(

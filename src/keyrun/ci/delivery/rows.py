@@ -44,6 +44,7 @@ class Delivery(NamedTuple):
     events: tuple[Event, ...] = ()
     approvals: tuple[Approval, ...] = ()
     canceled_by: str | None = None
+    troubled_since: float | None = None
     ended_at: float | None = None
 
     def edit_of(self, step: Step) -> Edit | None:

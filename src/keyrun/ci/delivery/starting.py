@@ -3,7 +3,7 @@
 import time
 
 from keyrun.auth.audit_log import note
-from keyrun.auth.roles import Caller
+from keyrun.auth.roles import Caller, Forbidden
 from keyrun.ci import policy
 from keyrun.ci.delivery import environments
 from keyrun.ci.delivery.rows import DELIVERIES, ENVIRONMENTS, Delivery
@@ -20,7 +20,7 @@ from keyrun.local.project import Project
 from keyrun.model.errors import UsageError, did_you_mean
 from keyrun.model.task import Deliver
 
-_OWN = "repository = ? AND name = ? AND environment = ? AND is_dry = 0"
+_OWN = "repository = ? AND name = ? AND environment = ? AND is_dry = ?"
 
 
 def start_due(hub: Hub, name: str) -> None:
@@ -36,7 +36,7 @@ def start_due(hub: Hub, name: str) -> None:
             if (wanted.environment, wanted.on) == (environment.name, "verified"):
                 with hub.db.transaction():
                     known = f"{_OWN} AND (ended_at IS NULL OR change = ?)"
-                    if not DELIVERIES.first(hub.db, known, name, wanted.name, environment.name, change.id):
+                    if not DELIVERIES.first(hub.db, known, name, wanted.name, environment.name, False, change.id):
                         _start(hub, change, wanted, None, is_dry=False)
 
 
@@ -46,6 +46,8 @@ def request(
     repo = find_repo(hub, caller, repo_name)
     if not is_dry:
         caller.require("administer", "start a delivery that is no dry run")
+    if caller.role == "agent":
+        raise Forbidden("an agent may not start a delivery, which runs in the release lane")
     change = _verified(hub, repo, branch or repo.default_branch or "", rev)
     defined = {each.name: each for each in _defined(hub, repo, change, is_patient=True)}
     if not (wanted := defined.get(name)):
@@ -58,8 +60,9 @@ def request(
             "usage", f"{wanted.environment} gets only what is verified on {source}", f"Give --branch {source}."
         )
     with hub.db.transaction():
-        other = DELIVERIES.first(hub.db, f"{_OWN} AND ended_at IS NULL", repo.name, name, wanted.environment)
-        if other and not is_dry:
+        if other := DELIVERIES.first(
+            hub.db, f"{_OWN} AND ended_at IS NULL", repo.name, name, wanted.environment, is_dry
+        ):
             raise UsageError(
                 "conflict", f"{other.id} has not ended", f"Wait for it, or `keyrun deliver cancel {other.id}`."
             )

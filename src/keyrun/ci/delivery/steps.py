@@ -14,6 +14,8 @@ from keyrun.ci.mirror import Fetching
 from keyrun.ci.rows import RUNS
 from keyrun.model.errors import Canceled, KeyrunError, MachineError
 
+_PATIENCE = 40
+"""In polls."""
 STEPS: dict[Step, Callable[[Course], None]] = {
     "build": building.build,
     "rebuild": building.rebuild,
@@ -39,7 +41,7 @@ def advance(hub: Hub, delivery_id: str) -> float | None:
     except (Fetching, Canceled):
         return 1
     except MachineError as error:  # of a registry, a forge or a git remote, which may be mended meanwhile
-        _wait(course, course.polls(f"{error.message}. {error.hint}"))
+        _wait(course, course.polls(f"{error.message}. {error.hint}", is_trouble=True))
     return None
 
 
@@ -51,7 +53,7 @@ def _go_forward(course: Course) -> Stops:
             if course.delivery.canceled_by:
                 raise Stops(f"{course.delivery.canceled_by} canceled it", "CANCELED", is_conclusive=True)
             if step != course.delivery.step:
-                course.change(step=step, status="RUNNING", why="")
+                course.change(step=step, status="RUNNING", why="", troubled_since=None)
             STEPS[step](course)
         return Stops("", "PASSED", is_conclusive=True)
     except Stops as stops:
@@ -95,6 +97,11 @@ def _roll_back(course: Course) -> Stops:
 def _wait(course: Course, waits: Waits) -> None:
     if (waits.status, waits.why) != (course.delivery.status, course.delivery.why):
         course.change(status=waits.status, why=waits.why)
+    since = course.delivery.troubled_since
+    if waits.is_trouble != bool(since):
+        course.change(troubled_since=time.time() if waits.is_trouble else None)
+    elif since and time.time() > since + _PATIENCE * course.hub.config.poll_proposals and not course.delivery.is_dry:
+        course.tell("delivery_waits", f"is stuck at its {course.delivery.step}", waits.why)
     if waits.again_in_s:
         course.hub.wakes.later("delivery", course.delivery.id, waits.again_in_s)
 

@@ -3,15 +3,19 @@
 from keyrun.ci import policy
 from keyrun.ci.hub import Hub
 from keyrun.ci.markdown import code, described, fenced
+from keyrun.ci.mirror import Mirror
 from keyrun.ci.notices import clusters, telling
 from keyrun.ci.notices.rows import NOTICES, Member, Notice
 from keyrun.ci.questions import failures_of, served_failures
 from keyrun.ci.repositories import run_page
 from keyrun.ci.rows import CHANGES, Change, Repo, RunRow
 from keyrun.ci.runs import latest_runs
+from keyrun.ci.session import open_session
 from keyrun.ci.sources import tested_repo
 from keyrun.ci.values import RunError, ServerFailures
-from keyrun.ci.verified import breakages, own_pulls, proof
+from keyrun.ci.verified import breakages, own_pulls
+from keyrun.local.selection import Selected
+from keyrun.model.errors import DefinitionError, UsageError
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.plain import plain
 from keyrun.model.results import UNFINISHED
@@ -40,21 +44,27 @@ def judge(hub: Hub, change_id: str) -> None:
         if is_searched and found and found.pre_existing
         for each in failures_of(hub, [run]).pre_existing
     ]
+    error = next((run.error for run in failed if change.tier == "shared" and _is_its_own(hub, repo, change, run)), None)
     with hub.db.transaction():
         clusters.record(hub, change, members)
         for run, failure in old:
             breakages.note_pre_existing(hub, repo, change, run, failure)
         # What a stranger's code prints is not repeated under the server's name.
         if found and change.tier == "shared" and not culprit:
-            _tell_author(hub, repo, change, failed[0], found, members)
+            _tell_author(hub, repo, change, failed[0], found, members, error)
         hub.wakes.wake("recheck", f"{repo.name} {change.target}")
 
 
 def _tell_author(
-    hub: Hub, repo: Repo, change: Change, run: RunRow, found: ServerFailures, members: list[Member]
+    hub: Hub,
+    repo: Repo,
+    change: Change,
+    run: RunRow,
+    found: ServerFailures,
+    members: list[Member],
+    error: RunError | None,
 ) -> None:
     own = [each for each in found.failures if each.verdict == "code"]
-    error = found.error if found.error and _is_its_own(hub, change, found.error) else None
     if not (own or error or found.failed_elsewhere):
         return None
     parts = [fenced(f"{error.message}\n{error.hint}")] if error else []
@@ -90,20 +100,23 @@ def _tell_author(
     notice = notice._replace(
         key=key, text=f"{notice.text} This is round {len(earlier) + 1} of {limit}.", data=about | rounds
     )
-    return telling.tell(hub, notice, [account.name for account in change.accounts if account.kind == "agent"])
+    return telling.tell(hub, notice, change.agents)
 
 
-def _is_its_own(hub: Hub, change: Change, error: RunError) -> bool:
+def _is_its_own(hub: Hub, repo: Repo, change: Change, run: RunRow) -> bool:
     """Definitions that are broken on the target are broken alike in every pull request."""
-    there = (
-        run.error
-        for each in proof.versions(hub, change.repository, change.target or "")
-        if each.commit_id == change.base
-        for run in latest_runs(hub, each)
-    )
-    return error.exit_status == 2 and not any(
-        each and (each.message, each.path) == (error.message, error.path) for each in there
-    )
+    if not run.error or run.error.exit_status != 2:
+        return False
+    if change.tested and change.base:
+        Mirror(hub, repo, is_patient=False).ensure(change)
+        with open_session(hub, repo, change) as session:
+            try:
+                Selected(session, run.targets, change.base, None)
+            except DefinitionError as there:
+                return (there.message, there.at and there.at.path) != (run.error.message, run.error.path)
+            except UsageError:  # such as a check that is new
+                return True
+    return True
 
 
 def _last_pass(hub: Hub, change: Change) -> int:

@@ -1,4 +1,4 @@
-"""From a failed verification to a search, and from that search's answer to a culprit or another try."""
+"""From a failed verification to a search, and from that search's answer to a culprit."""
 
 import time
 from collections.abc import Sequence
@@ -7,14 +7,12 @@ from itertools import takewhile
 from keyrun.admission.budgets import Account
 from keyrun.ci import preflights
 from keyrun.ci.hub import Hub
-from keyrun.ci.markdown import code, described
+from keyrun.ci.markdown import described
 from keyrun.ci.mirror import Mirror
-from keyrun.ci.notices import telling
-from keyrun.ci.notices.rows import Notice
 from keyrun.ci.questions import failures_of
 from keyrun.ci.rows import CHANGES, RUNS, Change, Repo, Request, RunRow, new_id
-from keyrun.ci.runs import latest_runs, run_again
-from keyrun.ci.verified import moving, proof
+from keyrun.ci.runs import latest_runs
+from keyrun.ci.verified import moving, proof, stalls
 from keyrun.ci.verified.rows import BREAKAGES, CULPRITS, Breakage, Culprit
 from keyrun.ci.verified.searching import Finding
 from keyrun.local.failures import Failure
@@ -26,7 +24,6 @@ from keyrun.store.history import History
 
 _SEARCHES, _OPEN = 3, 10
 """For one branch. One commit can break hundreds of tasks, and its revert mends them all."""
-_TRIES = 3
 _IS_OPEN = "repository = ? AND branch = ? AND closed_at IS NULL"
 
 
@@ -43,12 +40,14 @@ def triage(hub: Hub, repo: Repo, branch: str) -> None:
     for breakage in BREAKAGES.select(hub.db, f"{_IS_OPEN} AND blocks = 1", repo.name, branch):
         if _is_over(hub, repo, breakage, change, [each for found in failing.values() for each in found]):
             BREAKAGES.update(hub.db, breakage.id, closed_at=time.time())
-    for run in [run for run in runs if run.id in failing]:
-        with hub.db.transaction():
-            for failure in failing[run.id]:
+    if not proof.lack_of(hub, change):
+        return
+    with hub.db.transaction():
+        for run in runs:
+            for failure in failing.get(run.id, ()):
                 if failure.verdict == "code" and change.commit_id:
                     _open_if_new(hub, repo, branch, run, failure, change.commit_id)
-            _try_again(hub, repo, CHANGES.get(hub.db, change.id), run)
+        stalls.look_at(hub, CHANGES.get(hub.db, change.id))
 
 
 def note_pre_existing(hub: Hub, repo: Repo, change: Change, run: RunRow, failure: Failure) -> None:
@@ -61,10 +60,12 @@ def note_pre_existing(hub: Hub, repo: Repo, change: Change, run: RunRow, failure
         _open(hub, repo, branch, run, failure, _tests_of(failure), None, change.base, blocks=False)
 
 
-def is_being_mended(hub: Hub, repository: str, branch: str) -> bool:
+def is_being_mended(hub: Hub, repo: Repo, branch: str) -> bool:
+    if not repo.automation.verified or moving.state_of(hub, repo.name, branch).stopped:
+        return False
     reverting = "culprit IN (SELECT id FROM culprits WHERE state IN ('found', 'reverting', 'proposed', 'merged'))"
     condition = f"{_IS_OPEN} AND blocks = 1 AND (state = 'searching' OR {reverting})"
-    return BREAKAGES.first(hub.db, condition, repository, branch) is not None
+    return BREAKAGES.first(hub.db, condition, repo.name, branch) is not None
 
 
 def _tests_of(failure: Failure) -> list[str]:
@@ -127,7 +128,8 @@ def _open(
     *,
     blocks: bool,
 ) -> None:
-    others, task = BREAKAGES.select(hub.db, _IS_OPEN, repo.name, branch), unsharded(failure.task)
+    others = BREAKAGES.select(hub.db, f"{_IS_OPEN} AND blocks = ?", repo.name, branch, blocks)
+    task = unsharded(failure.task)
     if len(others) >= _OPEN or sum(each.state == "searching" for each in others) >= _SEARCHES:
         return
     change = Change(
@@ -160,7 +162,7 @@ def _conclude(hub: Hub, breakage: Breakage, search: RunRow) -> None:
         )  # fmt: skip
         if found.state == "unexplained" and breakage.blocks and not breakage.closed_at:
             why = f"{breakage.task}: {found.why}"
-            _alert(hub, breakage.repository, breakage.branch, breakage.id, why, described(breakage.failure))
+            stalls.alert(hub, breakage.repository, breakage.branch, breakage.id, why, described(breakage.failure))
 
 
 def _culprit(hub: Hub, breakage: Breakage, commit: GitId, subject: str) -> str:
@@ -172,44 +174,3 @@ def _culprit(hub: Hub, breakage: Breakage, commit: GitId, subject: str) -> str:
         CULPRITS.update(hub.db, culprit.id, state="found")
     hub.wakes.wake("revert", culprit.id)
     return culprit.id
-
-
-def _try_again(hub: Hub, repo: Repo, change: Change, run: RunRow) -> None:
-    """Only the head, for which no later commit can stand in, and only where the code is not to blame."""
-    if not change.is_current or run not in latest_runs(hub, change):
-        return
-    own = {
-        each.state
-        for each in BREAKAGES.select(
-            hub.db, "repository = ? AND branch = ? AND run = ?", repo.name, change.branch, run.id
-        )
-    }
-    tasks = History(hub.db, bool).tasks(run.record, with_hits=False).values()
-    excused = {*own, *(task.verdict for task in tasks if task.status == "FAILED")} & {"flaky", "machine"}
-    if "searching" in own or not (excused or run.error):
-        return
-    tries = hub.db.value("SELECT count(*) FROM runs WHERE change = ? AND check_name = ?", change.id, run.check_name)
-    if run.error and (run.error.exit_status != 3 or not change.tested):
-        key, why = (
-            f"{run.error.code} {run.error.path} {moving.state_of(hub, repo.name, change.branch).change}",
-            run.error.message,
-        )
-    elif any(reason[:2] == ("uncached", "open") for task in tasks for reason in task.reasons):
-        key, why = run.id, f"{run.id} failed by no fault of the code, and its open tasks are not run again unasked"
-    elif tries >= _TRIES:
-        key, why = run.id, f"{run.id} has failed {tries} times, by no fault of the code"
-    else:
-        run_again(hub, change, run)
-        return
-    _alert(hub, repo.name, change.branch, key, why)
-
-
-def _alert(hub: Hub, repository: str, branch: str, key: str, why: str, more: str = "") -> None:
-    text, url = (
-        f"A protected branch of {repository} is red, and no commit is to blame.",
-        moving.page_of(hub, repository),
-    )
-    about = {"branch": branch, "why": why}
-    telling.tell(
-        hub, Notice(repository, f"red {branch} {key}", "branch_red", text, url, f"{code(why)}\n\n{more}", about)
-    )

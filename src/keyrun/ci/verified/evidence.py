@@ -6,9 +6,11 @@ from keyrun.ci.notices import telling
 from keyrun.ci.notices.rows import Notice
 from keyrun.ci.proposals import Proposal
 from keyrun.ci.repositories import own_url_for
+from keyrun.ci.runs import pull_ref
 from keyrun.ci.verified import moving
 from keyrun.ci.verified.own_pulls import MENDED
 from keyrun.ci.verified.rows import BREAKAGES, Breakage, Culprit
+from keyrun.ci.versions import latest
 from keyrun.model.plain import plain
 
 _SHOWN = 3
@@ -52,7 +54,8 @@ def tell_author(hub: Hub, culprit: Culprit) -> None:
         moving.page_of(hub, culprit.repository), f"{outcome}\n\n{_evidence(hub, culprit)}", about, culprit.author,
         culprit.pull.number if culprit.pull else None,
     )  # fmt: skip
-    telling.tell(hub, notice)
+    last = latest(hub, culprit.repository, pull_ref(culprit.pull.number)) if culprit.pull else None
+    telling.tell(hub, notice, last.agents if last else ())
 
 
 def _title(culprit: Culprit) -> str:

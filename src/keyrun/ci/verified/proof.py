@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from keyrun.ci.hub import Hub
-from keyrun.ci.rows import CHANGES, Change, RunRow
+from keyrun.ci.rows import CHANGES, RUNS, Change, RunRow
 from keyrun.ci.runs import latest_runs
 from keyrun.model.results import UNFINISHED
 
@@ -14,7 +14,12 @@ def lack_of(hub: Hub, change: Change) -> str | None:
     """None if it is verified."""
     if not change.is_prepared:
         return "it waits for its batch"
-    runs = [run for run in latest_runs(hub, change) if run.request.kind == "check" or run.check_name in change.required]
+    # A rerun takes the place of a verdict only when it has one of its own.
+    every = sorted(
+        RUNS.select(hub.db, "change = ?", change.id), key=lambda run: (run.status in ("PASSED", "FAILED"), run.number)
+    )
+    latest = {(run.check_name, run.request.kind): run for run in every}.values()
+    runs = [run for run in latest if run.request.kind == "check" or run.check_name in change.required]
     if other := min(
         (run for run in runs if run.status != "PASSED"), key=lambda run: run.status != "FAILED", default=None
     ):

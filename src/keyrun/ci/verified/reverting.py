@@ -10,10 +10,10 @@ from keyrun.ci import policy
 from keyrun.ci.endings import wake_verify
 from keyrun.ci.hub import Hub
 from keyrun.ci.proposals import Proposer
-from keyrun.ci.rows import Repo
+from keyrun.ci.rows import CHANGES, Change, Repo, RunRow
 from keyrun.ci.runs import latest_runs, pull_ref
 from keyrun.ci.sources import tested_repo, wake_pull
-from keyrun.ci.verified import evidence, moving, own_pulls
+from keyrun.ci.verified import evidence, moving, own_pulls, stalls
 from keyrun.ci.verified.rows import CULPRITS, Culprit
 from keyrun.ci.verified.values import CulpritState
 from keyrun.ci.versions import current
@@ -156,10 +156,13 @@ class _Reverting:
         required = [
             run for run in runs if change and (run.request.kind == "check" or run.check_name in change.required)
         ]
-        if failed := next((run for run in required if run.status in ("FAILED", "CANCELED")), None):
+        settings = self._repo.automation
+        if change and (failed := next((run for run in required if run.status in ("FAILED", "CANCELED")), None)):
             why = f'the check "{failed.check_name}" of its revert did not pass, in {failed.id}'
+            self._try_again(change, failed, why)
         elif (
-            self._repo.automation.reverts != "automatic"
+            settings.reverts != "automatic"
+            or not settings.verified
             or moving.state_of(hub, self._repo.name, culprit.branch).stopped
         ):
             why = "its revert waits for a person to merge it"
@@ -180,6 +183,25 @@ class _Reverting:
                 return True
         self._change(why=why)
         return False
+
+    def _try_again(self, change: Change, failed: RunRow, why: str) -> None:
+        """Nobody has written a revert, so nobody would rerun it after a flake."""
+        hub, query = (
+            self._hub,
+            "SELECT 1 FROM run_tasks WHERE run = ? AND status = 'FAILED' AND verdict != 'pre_existing'",
+        )
+        with hub.db.transaction():
+            is_newest = failed in latest_runs(hub, change) and CHANGES.get(hub.db, change.id).is_current
+            if failed.status != "FAILED" or not is_newest:
+                return
+            if not hub.db.value(query, failed.number) or stalls.try_again(hub, change, failed):
+                self._alert(why)
+
+    def _alert(self, why: str) -> None:
+        culprit = self._culprit
+        stalls.alert(
+            self._hub, self._repo.name, culprit.branch, culprit.id, f"{culprit.commit_id[:12]} broke it, and {why}"
+        )
 
     def _offer_again(self) -> None:
         """No forge can reopen a pull request that has been merged."""
@@ -221,6 +243,8 @@ class _Reverting:
         with self._hub.db.transaction():
             self._end("kept", why=why)
             evidence.tell_author(self._hub, self._culprit)
+            if self._repo.automation.reverts != "off" and not self._is_mended():
+                self._alert(f"is not reverted: {why}")
 
     def _end(self, state: CulpritState, **changes: Any) -> None:
         with self._hub.db.transaction():

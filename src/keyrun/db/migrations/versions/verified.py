@@ -141,6 +141,7 @@ def upgrade() -> None:
             events TEXT NOT NULL,
             approvals TEXT NOT NULL,
             canceled_by TEXT,
+            troubled_since REAL,
             ended_at REAL
         );
         CREATE INDEX deliveries_by_name ON deliveries (repository, name, number)
