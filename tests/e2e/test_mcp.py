@@ -31,7 +31,7 @@ def test_an_agent_plans_runs_reads_the_failure_and_mends_it(repo):
 
     async def steps(call, client):
         names = {tool.name for tool in (await client.list_tools()).tools}
-        assert names == TOOLS
+        assert names == TOOLS | {"ci_draft"}
         assert (await call("ci_failures", True))["error"]["code"] == "no_runs"
         assert await call("ci_plan") == repo.plan()
         assert (await call("ci_run"))["status"] == "FAILED"

@@ -85,6 +85,9 @@ WHO_MAY = {
     "GET /api/v1/verified": READERS,
     "POST /api/v1/verified/resume": ADMINS,
     "GET /api/v1/clusters": READERS,
+    "GET /api/v1/shadow": READERS,
+    "PUT /api/v1/shadow": ADMINS,
+    "POST /api/v1/shadow/notes": RUNNERS,
     "GET /api/v1/notices": READERS,
     "PUT /api/v1/listeners": ADMINS,
     "DELETE /api/v1/listeners": ADMINS,
@@ -415,6 +418,9 @@ def tour(site, hub, folder, neighbour):
     for what in ("promote", "rollback"):
         site.api("POST", f"/vm/images/{image}/{what}")
     tour_pool(site, hub, name, hosted.slug)
+    for is_running in (True, False):
+        project.api("PUT", "/shadow", body={"is_running": is_running})
+    project.api("GET", "/shadow")
     for path in (
         "/vm/images",
         "/pools",
@@ -497,12 +503,12 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
     documented = operations_of(document_of(bare))
     for response in answers:
         conforms(schema, response)
-        if response.request.content:
+        if response.request.content not in (b"", b"{}"):
             kind = response.request.headers.get("content-type", "application/octet-stream")
             assert kind in documented[route_of(response.request)]["requestBody"]["content"]
     # These answer with types that the tour has seen. Other tests call them.
     untoured = {"hooks/github", "hooks/repos/{repo}", "runs/{run}/report", "leases/{lease}/search"}
-    untoured |= {"pool-runners/{runner}/secret", "verified/resume"}
+    untoured |= {"pool-runners/{runner}/secret", "verified/resume", "shadow/notes"}
     reached = {route_of(each.request) for each in answers if each.status_code < 400}
     assert set(documented) - reached == {f"POST /api/v1/{path}" for path in untoured} | {"GET /api/v1/provenance/image"}
 
@@ -665,6 +671,8 @@ def test_schemathesis_finds_no_server_error(confined, tmp_path):
     nowhere = {"url": f"{site.proxy.url}/a/b"}
     pinned = {"POST /api/v1/repos": {"url": project.added["url"]}, "PUT /api/v1/checks": nowhere}
     pinned |= {"POST /api/v1/github/app": nowhere, "POST /api/v1/workers/{worker}/claim": {"wait_s": 0}}
+    pinned |= {"PUT /api/v1/listeners": nowhere, "PUT /api/v1/pool-sources": nowhere}
+    pinned["PUT /api/v1/environments"] = {"url": project.added["url"], "registry": "localhost/a", "prometheus": None}
     schema, passed = schemathesis.openapi.from_dict(dict(document_of(site))), set()
     documented = operations_of(document := document_of(site))
     unpinned = {route for route, each in documented.items() if takes_a_url(document, each)} - set(pinned)

@@ -395,7 +395,8 @@ def test_one_click_set_up(hub):
     assert manifest["hook_attributes"]["url"] == "https://ci.test/api/v1/hooks/github"
     assert manifest["redirect_url"] == "https://ci.test/api/v1/github/app/callback"
     permissions = check("AppPermissions", manifest["default_permissions"])
-    assert [name for name, level in permissions.items() if level != "read"] == ["actions", "checks"]
+    written = [name for name, level in permissions.items() if level != "read"]
+    assert written == ["actions", "checks", "contents", "pull_requests"]
     assert github_app.creation_url("https://git.test/", None, "a b") == "https://git.test/settings/apps/new?state=a+b"
     assert "/organizations/acme/settings/apps/new?" in github_app.creation_url(hub.url, "acme", "s")
     code = hub.manifest_code()

@@ -193,7 +193,8 @@ def test_a_rate_limit_delays_a_pull_request_and_its_verdict_and_loses_neither(si
     hosted.check_run(commit, "keyrun/verdict", conclusion="success")
 
 
-def test_two_pushes_to_main_that_are_seen_together_each_get_a_run(with_token):
+def test_without_batches_two_pushes_to_main_that_are_seen_together_each_get_a_run(single, hub, tmp_path):
+    with_token = OnGitHub(single, hub, tmp_path, batches=0, verified=False)
     project = with_token.project
     project.write({"note": "x"}).commit()
     red, green = project.push("main", BAD), project.push("main", BETTER)

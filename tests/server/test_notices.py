@@ -207,7 +207,7 @@ def test_definitions_that_are_broken_on_the_target_wake_nobody(scaled, hub, tmp_
     for branch, files, target in (("innocent", {"a": "1"}, "base"), ("own", {"run.sh": "false"}, "main")):
         commit, number = hosted.open(branch, files, target=target, **BOT)
         assert project.verdict(commit, pull_request=number)["status"] == "FAILED"
-    conflicting = hosted.open("other", {".keyrun/more.star": ""}, target="base")
+    conflicting = hosted.open("other", {".keyrun/more.star": "# mine\n"}, target="base")
     assert project.verdict(conflicting[0], pull_request=conflicting[1])["error"]["code"] == "merge_conflict"
     assert is_idle(scaled, project)
     assert sorted(each["pull_request"] for each in project.notices()) == [number, conflicting[1]]

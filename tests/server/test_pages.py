@@ -36,10 +36,11 @@ LEAST_ROLE = {
         *("GET /budgets", "POST /sign-out", "GET /ci", "GET /ci/verdict"),
         *("GET /ci/placement", "GET /ci/placements/{number}", "GET /cache", "GET /cache-writer"),
         *("GET /pools", "GET /pool-jobs", "GET /pool-jobs/{job}"),
-        *("GET /verified", "GET /clusters", "GET /deliveries", "GET /deliveries/{number}"),
+        *("GET /shadow", "GET /verified", "GET /clusters", "GET /deliveries", "GET /deliveries/{number}"),
     ],
     "member": [
         *("POST /runs/{run}/cancel", "POST /runs/{run}/rerun", "POST /ci/sync", "POST /ci/rerun"),
+        "POST /explain-difference",
         *("POST /ci/request-placement", *(f"POST /ci/placements/{{number}}/{s}" for s in ("run", "cancel", "revert"))),
     ],
     "admin": [

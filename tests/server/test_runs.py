@@ -31,7 +31,7 @@ def test_with_no_check_every_push_runs_every_task_that_is_not_open(site, tmp_pat
     )
     assert (first["vcpu_seconds"], first["usd"]) == (2, 0.000025)
 
-    project.git("branch", "main@verified")
+    project.until_verified(project.head)
     project.git("checkout", "-q", "-b", "work")
     comment = project.verdict(project.write({"in.txt": "good\n# why\n"}).commit())
     assert (comment["tier"], comment.each("source")) == ("shared", {"gen": "ran", "use": "hit"})

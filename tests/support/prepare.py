@@ -32,7 +32,7 @@ TOOLCHAINS += ("python@3.13", "buildah python@3.13", "skopeo", "bazel@9.0.0||9.0
 TOOLCHAINS += ("gcc go@1.26", "gcc python@3.13 uv")
 HELPERS = {"bubblewrap": "bwrap", "skopeo": "skopeo", "crane": "crane", "git-lfs": "git-lfs", "uv": "uv"}
 TOOLCHAINS += ("bun@1 nodejs@24",)
-HELPERS |= {"nodejs@24": "node", "bun": "bun", "gh": "gh"}
+HELPERS |= {"nodejs@24": "node", "bun": "bun", "gh": "gh", "actionlint": "actionlint"}
 
 
 def install_toolchains(installer):

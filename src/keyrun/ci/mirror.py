@@ -70,6 +70,10 @@ class Mirror:
             self._fetch("--prune", "--", self._repo.url, "+refs/heads/*:refs/heads/*")
             return _branches(self.git("for-each-ref", "--format=%(objectname)%09%(refname)", "refs/heads"))
 
+    def fetch_tags(self) -> None:
+        with self._turn():
+            self._fetch("--prune", "--", self._repo.url, "+refs/tags/*:refs/tags/*")
+
     def fetch_commit(self, commit: GitId, ref: str) -> None:
         """Forges move a pull request's ref a moment after they announce it, so this may have to be tried again."""
         if not self.has(commit):

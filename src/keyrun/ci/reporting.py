@@ -36,7 +36,7 @@ def context_of(repo: Repo, change: Change, check: str | None) -> str:
     suffix = " (push)"
     if change.kind in ("pull_request", "merge_queue"):
         suffix = "" if policy.is_protected(repo, change.target or "") else " (unprotected)"
-    return f"keyrun/{'verdict' if check is None else check}{suffix}"
+    return f"keyrun/{'verdict' if check is None else check}{suffix}{' (shadow)' * repo.automation.shadow}"
 
 
 def report(hub: Hub, subject: str) -> None:
@@ -48,7 +48,7 @@ def report(hub: Hub, subject: str) -> None:
     standings = _standings(hub, repo, commit)
     # What blocks a merge goes first, so that no other post's failure keeps it back.
     for context in sorted(standings, key=lambda each: ("verdict" in each) == (standings[each].state == "passed")):
-        standing = standings[context]
+        standing = _harmless(standings[context]) if repo.automation.shadow else standings[context]
         state, title, run, _ = standing
         digest = digest_of(canonical_json([state, title, run and (run.id, run.status in UNFINISHED)]))
         before, receipt = posted.get(context, (None, None))
@@ -57,6 +57,12 @@ def report(hub: Hub, subject: str) -> None:
             hub.db.execute(_POSTED, (name, commit, context, "unknown", receipt))
             receipt = forge.post(GitId(commit), _report(hub, context, standing), receipt)
             hub.db.execute(_POSTED, (name, commit, context, digest, receipt))
+
+
+def _harmless(standing: _Standing) -> _Standing:
+    """Bots and agents wait for every check, required or not. Under this name a pass lets nothing in."""
+    state, title = standing.state, standing.title
+    return standing if state == "canceled" else standing._replace(state="passed", title=f"Does not block. {title}")
 
 
 def _standings(hub: Hub, repo: Repo, commit: str) -> dict[str, _Standing]:

@@ -32,7 +32,17 @@ from keyrun.model.errors import MachineError, UsageError, did_you_mean
 
 _ADDRESS = re.compile(r"(?:(?:https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|/)[^\x00-\x1f]*")
 _DAY_S = 24 * 3600
-_FORGOTTEN = ("branches", "secrets", "external_checks", "pool_sources", "pool_marks", "listeners", "environments")
+_FORGOTTEN = (
+    "branches",
+    "shadows",
+    "shadow_notes",
+    "secrets",
+    "external_checks",
+    "pool_sources",
+    "pool_marks",
+    "listeners",
+    "environments",
+)
 
 
 def visible(hub: Hub, caller: Caller) -> list[Repo]:

@@ -21,7 +21,7 @@ from keyrun.local.trials import Trials
 from keyrun.model.environment import ANY_GPU
 from keyrun.model.errors import DefinitionError
 from keyrun.model.files import is_within
-from keyrun.model.ids import Digest
+from keyrun.model.ids import Digest, GitId
 from keyrun.model.observer import Observer
 from keyrun.model.task import Task
 from keyrun.model.trust import Origin
@@ -85,6 +85,14 @@ class ServedSession(Session):
             able = [worker for worker in seen if self._change.tier in worker.keys]
             online = [worker for worker in able if worker.seen_at > time.time() - self._hub.config.lease]
             self._keep_host_tools({name: Digest(min((worker.gpu for worker in online or able), default=ANY_GPU))})
+        return self._host_tools[name]
+
+    def describe(self, commit: GitId) -> str:
+        """A tag that is pushed later must not change the keys of a run that has begun."""
+        if (name := f"describe({commit})") not in self._host_tools:
+            if self._run:
+                Mirror(self._hub, REPOS.get(self._hub.db, self._change.repository)).fetch_tags()
+            self._keep_host_tools({name: Digest(super().describe(commit))})
         return self._host_tools[name]
 
     def open_backlog(

@@ -49,6 +49,12 @@ class Automation(NamedTuple):
     comments: bool = True
     rounds: int = 3
     """How often in a row an agent is woken for one pull request."""
+    shadow: bool = False
+    """It runs beside GitHub Actions: no check of its own blocks, and it acts on no result."""
+
+    @property
+    def verifies(self) -> bool:
+        return self.verified and not self.shadow
 
 
 class BudgetName(NamedTuple):

@@ -75,6 +75,11 @@ def pool() -> None:
 
 
 @keyrun.group()
+def migrate() -> None:
+    """Move from GitHub Actions, in small steps that can each be taken back."""
+
+
+@keyrun.group()
 def verified() -> None:
     """The branch that is always green, and who broke the one that it follows."""
 

@@ -46,6 +46,8 @@ def _dispatch(args: Sequence[str]) -> int:
         from keyrun.cli import merge_commands  # noqa: F401
     if not {"environment", "deliver"}.isdisjoint(args):
         from keyrun.cli import delivery_commands  # noqa: F401
+    if "migrate" in args:
+        from keyrun.cli import migrate_commands  # noqa: F401
     if "cache" in args:
         from keyrun.cli import cache_commands  # noqa: F401
 

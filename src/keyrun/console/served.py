@@ -28,6 +28,7 @@ from keyrun.console.pages import (
     pools,
     repos,
     run,
+    shadow,
     sign_in,
     task,
 )
@@ -52,6 +53,7 @@ class ServedConsole(Console):
         Section("cache", "Cache"),
         Section("ci", "CI"),
         Section("ci/placement", "Placement"),
+        Section("shadow", "Shadow"),
         Section("pools", "Pools"),
         Section("queue", "Queue"),
         Section("budgets", "Budgets"),
@@ -60,7 +62,22 @@ class ServedConsole(Console):
     )
 
     def __init__(self, hub: Hub) -> None:
-        modules = run, task, lists, repos, merges, fleet, budgets, cache, actions, placement, pools, access, sign_in
+        modules = (
+            run,
+            task,
+            lists,
+            repos,
+            merges,
+            fleet,
+            budgets,
+            cache,
+            actions,
+            placement,
+            shadow,
+            pools,
+            access,
+            sign_in,
+        )
         super().__init__(assets.router, *(module.pages.router for module in modules))
         self._hub = self._app.state.hub = hub
         self.public_url = hub.url

@@ -15,7 +15,19 @@ from keyrun.model import contract
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.errors import Location, did_you_mean
 from keyrun.model.files import parents
-from keyrun.model.task import SECRET_NAME, SECRET_NAME_HINT, Cache, Check, Kind, Level, Needs, Recipe, Service, Task
+from keyrun.model.task import (
+    SECRET_NAME,
+    SECRET_NAME_HINT,
+    Cache,
+    Check,
+    Kind,
+    Level,
+    Needs,
+    Recipe,
+    Service,
+    Stamp,
+    Task,
+)
 from keyrun.model.units import MIB, TIB, parse_duration_ms, parse_size
 from keyrun.plan.graph import matching
 
@@ -37,6 +49,8 @@ def task(at: Location, fields: Mapping[str, Any]) -> Task:
     name, run, inputs, outputs, deps, workdir, env, toolchains, root, services, git, level, *rest = fields.values()
     kind, reports, retries, timeout, cpus, memory, platform, hosts, caches, emits, after, _, exit_codes, *rest = rest
     gpus, secrets, _, _, kvm = rest
+    stamps = tuple((variable, _stamp(value["stamp"])) for variable, value in env.items() if isinstance(value, dict))
+    env = env | {variable: "" for variable, _ in stamps} if stamps else env
     recipe = Recipe(
         command=values.command("run", run),
         env=_env(env),
@@ -70,6 +84,7 @@ def task(at: Location, fields: Mapping[str, Any]) -> Task:
         _needs(toolchains, root, platform, git),
         dep_names(deps),
         dep_names(after),
+        stamps,
     )
 
 
@@ -102,6 +117,10 @@ def _env(env: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
             raise Invalid(f"{name!r} cannot name a variable", 'Write env = {"NAME": "value"}.')
         values.argument(f"the variable {name[:100]!r}", name + value)
     return tuple(sorted(env.items()))
+
+
+def _stamp(what: str) -> Stamp:
+    return cast(Stamp, values.one_of("stamp()", what, get_args(Stamp)))
 
 
 def _hosts(hosts: Sequence[str], level: str) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ Root = record(image = str)
 Service = record(run = str | list[str], ready = None | str | list[str], timeout = str)
 Literal = record(literal = str)
 TextFile = record(path = str, text = str)
+Stamp = record(stamp = str)
 Files = record(files = str)
 Selector = record(pattern = str, tests_only = bool, if_affected = bool)
 
@@ -18,7 +19,7 @@ def task(
         outputs: list[str] = [],
         deps: list[str | Task] = [],
         workdir: str = ".",
-        env: dict[str, str] = {},
+        env: dict[str, str | Stamp] = {},
         toolchains: list[Toolchain | Host] = [],
         root: None | Root = None,
         services: list[Service] = [],
@@ -98,6 +99,9 @@ def literal(path: str) -> Literal:
 
 def text_file(path: str, text: str) -> TextFile:
     return TextFile(path = path, text = text)
+
+def stamp(what: str = "version") -> Stamp:
+    return Stamp(stamp = what)
 
 def glob(patterns: str | list[str | Literal], *, exclude: list[str] = []) -> list[str]:
     listed = [patterns] if type(patterns) == "string" else patterns

@@ -193,6 +193,10 @@ class Ledger:
             yield from self.with_jobs(runs, timed_since)
             after = runs[-1].created_at, runs[-1].id
 
+    def going_on(self, since: float) -> list[Run]:
+        query = f"SELECT {_RUN} FROM actions_runs WHERE source = ? AND updated_at >= ? AND conclusion IS NULL"
+        return [Run(*row) for row in self._ask(query, since)]
+
     def count_never_read(self, since: float) -> int:
         query = """SELECT count(*) FROM actions_runs WHERE source = ? AND updated_at >= ?
                    AND jobs_version != version AND (jobs_version != 'going on' OR conclusion IS NOT NULL)"""

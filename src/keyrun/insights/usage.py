@@ -46,6 +46,16 @@ class Bill:
         return self.standard_usd * paid_share + self.larger_usd
 
 
+def bill_for(run: Run, placed: Placed, settings: CostSettings, *, is_private: bool) -> Bill:
+    job, _, place = placed
+    bill = Bill(1, job.run_s, whole_minutes(job.run_s))
+    if place.kind is not None and place.kind not in STANDARD:
+        bill.larger_usd = bill.minutes * settings.price(place.kind)
+    elif place.kind is not None and is_private and not run.workflow.startswith(_FREE_WORKFLOWS):
+        bill.standard_usd = bill.minutes * settings.price(place.kind)
+    return bill
+
+
 @dataclass
 class AtPlace:
     place: Place
@@ -116,13 +126,9 @@ class Usage:
 
     def _charge(self, run: Run, placed: Placed) -> None:
         job, _, place = placed
-        key, bill = (run.workflow, job.name), Bill(1, job.run_s, whole_minutes(job.run_s))
+        key, bill = (run.workflow, job.name), bill_for(run, placed, self._settings, is_private=self.is_private)
         if place.kind is None:
             self.unpriced[job.labels] += bill.minutes
-        elif place.kind not in STANDARD:
-            bill.larger_usd = bill.minutes * self._settings.price(place.kind)
-        elif self.is_private and not run.workflow.startswith(_FREE_WORKFLOWS):
-            bill.standard_usd = bill.minutes * self._settings.price(place.kind)
         for each in (self.bill, self.by_day[day_of(job.created_at)], self.by_job[key], self.by_system[place.system]):
             each.add(bill)
         if bill.list_usd and bill.seconds <= TINY_S and job.conclusion != "cancelled":

@@ -88,6 +88,9 @@ class Window:
             if judged:
                 yield run, [Placed(job, judgement, self.places.of(job)) for job, _, judgement in judged]
 
+    def going_on(self) -> list[Run]:
+        return self._ledger.going_on(self.since)
+
     @property
     def synced(self) -> Synced:
         return Synced(self.name, self.facts.about.url or None, timestamp(self.synced_at) if self.synced_at else None)

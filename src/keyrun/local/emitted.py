@@ -45,6 +45,7 @@ class Emitted:
         visible, depth = self._visible.get(emitter.name, (project.definitions.tasks, 0))
         try:
             declared, _, notes, _ = project.session.loader.load(files)
+            declared = project.stamped(declared)
             declared = {
                 name: task for name, task in with_every_shard({**visible, **declared}).items() if name in declared
             }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from keyrun.define.tree import FOLDER_NAME, DefinitionsTree
 from keyrun.local.session import Session
+from keyrun.local.stamps import stamped
 from keyrun.model.environment import Environment
 from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.files import FOLDER, SUBMODULE, File, Selection, join, parents
@@ -68,7 +69,10 @@ class Project:
             message = "\n".join([f"{_NO_FILE}, and no test or other task was discovered in it", *causes])
             hint = 'Create .keyrun/ci.star, such as: task(name = "test", run = "./test.sh", inputs = ["."])'
             raise DefinitionError("no_definitions", message, hint)
-        return definitions
+        return definitions._replace(tasks=self.stamped(definitions.tasks))
+
+    def stamped(self, tasks: dict[str, Task]) -> dict[str, Task]:
+        return stamped(tasks, self.session, self.tree, self.commit)
 
     @property
     def has_files(self) -> bool:

@@ -12,6 +12,7 @@ from keyrun.db.connection import set_aside_if_damaged
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
 from keyrun.model.environment import ANY_GPU, Package
+from keyrun.model.ids import GitId
 from keyrun.model.observer import Observer
 from keyrun.model.task import Task
 from keyrun.source.files import SourceFiles
@@ -99,6 +100,14 @@ class Session:
         from keyrun.sandbox.vm.settings import read_vm_settings
 
         return gpus_here(read_vm_settings().gpu).get(0, ANY_GPU)
+
+    def describe(self, commit: GitId) -> str:
+        """Git's own choice of how many digits to show would differ between clones."""
+        return (
+            self.repository.git("describe", "--tags", "--always", "--abbrev=12", commit)
+            .decode(errors="replace")
+            .strip()
+        )
 
     def open_backlog(
         self, project: "Project", tasks: Mapping[str, Task], lookup: "Lookup", observer: Observer, jobs: int | None

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 
 import anyio
 from mcp.server.mcpserver import Context
-from mcp.types import CallToolResult
+from mcp.types import CallToolResult, ToolAnnotations
 from pydantic import Field
 
 from keyrun.client import preflight
@@ -49,6 +49,7 @@ from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
 from keyrun.mcp.placement import PlacementTools
 from keyrun.mcp.pools import PoolTools
 from keyrun.mcp.served import ServedTools
+from keyrun.migrate.draft.drafting import draft
 from keyrun.model.observer import Observer
 from keyrun.model.plain import plain
 from keyrun.remote.client import Client
@@ -222,6 +223,17 @@ class _Tools:
         """Show the server's budgets that apply, what is left of each, and the runs that they hold."""
         return await self._served.ci_budget(context, run, pull_request, repo)
 
+    async def ci_draft(self, offset: Offset = 0, limit: Limit = 100) -> CallToolResult:
+        """List the steps of the GitHub workflows that `keyrun migrate draft` cannot convert, each with its file, line
+        and reason, for you to write into .keyrun/imported.star. Changes nothing. Check your work with ci_plan."""
+
+        def without_the_text(session: Session) -> object:
+            return {name: value for name, value in plain(draft(session)).items() if name not in ("text", "tasks")}
+
+        return await answer(
+            self._ask(without_the_text), lambda found: paged(found, ["unmatched", "notes", "dry"], offset, limit)
+        )
+
     async def _on_server(self, run: str | None, pull_request: int | None, repo: str | None) -> tuple[str | None] | None:
         """The run to ask the server about, if the question is for the server."""
         if pull_request or repo or not os.environ.get("KEYRUN_SERVER"):
@@ -274,6 +286,7 @@ def serve(folder: str) -> None:
     on_placement = PlacementTools(asking, lambda _: Client.from_environment(), partial(name_on_server, folder))
     on_pools = PoolTools(lambda _: Client.from_environment())
     server = make_server(tools, ActionsTools(asking), on_placement, on_pools, f"{_INSTRUCTIONS}\n{ON_ACTIONS}")
+    server.add_tool(tools.ci_draft, annotations=ToolAnnotations(read_only_hint=True, destructive_hint=False))
     try:
         with suppress(KeyboardInterrupt):
             server.run()

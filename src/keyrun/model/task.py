@@ -11,6 +11,7 @@ Level = Literal["sealed", "declared", "open", "reproducible"]
 REACH: dict[Level, int] = {"reproducible": 0, "sealed": 0, "declared": 1, "open": 2}
 Cache = Literal["go-build", "sccache", "ccache"]
 Kind = Literal["build", "test", "lint"]
+Stamp = Literal["version", "commit", "time"]
 SECRET_NAME = r"(?!(?:LD_|KEYRUN_|GLIBC_|GCONV_)|(?:PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CI)$)[A-Z][A-Z0-9_]{0,99}"
 SECRET_NAME_HINT = "Use capitals, digits and _, such as DEPLOY_TOKEN, and no name that the sandbox or the loader sets."
 ENVIRONMENT_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,59}"
@@ -82,6 +83,8 @@ class Task(NamedTuple):
     deps: tuple[str, ...]
     after: tuple[str, ...] = ()
     """Tasks to wait for if they are about to run anyway. It only orders."""
+    stamps: tuple[tuple[str, Stamp], ...] = ()
+    """Variables that join its recipe once the commit is known, so that definitions stay cached between commits."""
 
 
 def unsharded(name: str) -> str:

@@ -54,6 +54,11 @@ class Placement:
     """The `vars` that `runs-on` reads, also through the matrix or inputs."""
     at: Location
     comment: str
+    chain: tuple[Job, ...] = field(default=(), compare=False, repr=False)
+    """The jobs that `jobs` names."""
+    legs: tuple[Leg, ...] = field(default=(), compare=False, repr=False)
+    """Which of its matrix each of them is."""
+    scope: Scope = field(default_factory=Scope, compare=False, repr=False)
 
     @property
     def fault(self) -> str | None:
@@ -70,7 +75,8 @@ class _Call:
     scope: Scope
     runs: Value
     paths: tuple[str, ...]
-    jobs: tuple[str, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    legs: tuple[Leg, ...] = ()
     names: tuple[str, ...] = ()
     input_variables: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
@@ -120,7 +126,8 @@ class _Placer:
                         call,
                         scope=leg_scope,
                         runs=_all([call.runs, runs, Unknown(leg.doubts) if leg.doubts else True]),
-                        jobs=(*call.jobs, job.id),
+                        jobs=(*call.jobs, job),
+                        legs=(*call.legs, leg),
                         names=(*call.names, _name(job, leg, leg_scope)),
                     ),
                 )
@@ -136,7 +143,7 @@ class _Placer:
         yield Placement(
             workflow=call.paths[0],
             event=self.event,
-            jobs=call.jobs,
+            jobs=tuple(each.id for each in call.jobs),
             name=" / ".join(call.names),
             runs=truth(call.runs),
             runs_depend_on=tuple(sorted(causes_of(call.runs))),
@@ -145,6 +152,9 @@ class _Placer:
             variables=tuple(sorted(_variables(node, job, call))),
             at=node.at,
             comment=node.remark,
+            chain=call.jobs,
+            legs=call.legs,
+            scope=call.scope,
         )
 
     def _called(self, uses: str, call: _Call) -> Workflow | str:

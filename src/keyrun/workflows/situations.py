@@ -30,9 +30,11 @@ class Situation:
     """None is any."""
     is_dependabot: bool = False
     is_draft: bool = False
+    pushed: str = ""
+    """The branch, if it is not the default one."""
 
     def starts(self, event: str, trigger: Trigger) -> bool:
-        branch = self.repository.default_branch
+        branch = self.pushed or self.repository.default_branch
         is_usual = (event == "push" or bool(_NEW_CODE & set(trigger.types))) and trigger.takes(branch)
         if self.events is not None:
             return event in self.events and is_usual
@@ -65,7 +67,7 @@ class Situation:
         return known | {"event": Partial("github.event", payload)}
 
     def _github(self, event: str) -> dict[str, Value]:
-        name, branch = self.repository.name, self.repository.default_branch
+        name, branch = self.repository.name, self.pushed or self.repository.default_branch
         owner = name.partition("/")[0]
         actor = self._login("github.actor")
         payload: dict[str, Value] = {
@@ -127,6 +129,11 @@ def _any_inputs(trigger: Trigger) -> dict[str, Value]:
 def main(repository: Repository) -> Situation:
     """A person's push to the default branch."""
     return Situation("main", repository, ("push",))
+
+
+def branch_push(repository: Repository) -> Situation:
+    """A person's push to a branch that no workflow names."""
+    return Situation("branch", repository, ("push",), pushed="some-work")
 
 
 def pull_request(repository: Repository, *, is_draft: bool = False) -> Situation:

@@ -25,7 +25,7 @@ _OWN = "repository = ? AND name = ? AND environment = ? AND is_dry = ?"
 
 def start_due(hub: Hub, name: str) -> None:
     """Commits that were verified while a delivery was under way go together in the next."""
-    if not (repo := tested_repo(hub, name)) or not repo.automation.verified:
+    if not (repo := tested_repo(hub, name)) or not repo.automation.verifies:
         return
     for environment in ENVIRONMENTS.select(hub.db, "repository = ?", name):
         state = state_of(hub, name, environments.source_of(repo, environment))

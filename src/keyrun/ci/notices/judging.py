@@ -36,7 +36,7 @@ def judge(hub: Hub, change_id: str) -> None:
     found = served_failures(hub, failed, change.pull_request) if failed else None
     members = clusters.members_of(change, found) if found else []
     is_searched = (
-        repo.automation.verified and change.tier == "shared" and policy.is_protected(repo, change.target or "")
+        repo.automation.verifies and change.tier == "shared" and policy.is_protected(repo, change.target or "")
     )
     old = [
         (run, each)
@@ -50,7 +50,7 @@ def judge(hub: Hub, change_id: str) -> None:
         for run, failure in old:
             breakages.note_pre_existing(hub, repo, change, run, failure)
         # What a stranger's code prints is not repeated under the server's name.
-        if found and change.tier == "shared" and not culprit:
+        if found and change.tier == "shared" and not culprit and not repo.automation.shadow:
             _tell_author(hub, repo, change, failed[0], found, members, error)
         hub.wakes.wake("recheck", f"{repo.name} {change.target}")
 

@@ -61,7 +61,7 @@ def note_pre_existing(hub: Hub, repo: Repo, change: Change, run: RunRow, failure
 
 
 def is_being_mended(hub: Hub, repo: Repo, branch: str) -> bool:
-    if not repo.automation.verified or moving.state_of(hub, repo.name, branch).stopped:
+    if not repo.automation.verifies or moving.state_of(hub, repo.name, branch).stopped:
         return False
     reverting = "culprit IN (SELECT id FROM culprits WHERE state IN ('found', 'reverting', 'proposed', 'merged'))"
     condition = f"{_IS_OPEN} AND blocks = 1 AND (state = 'searching' OR {reverting})"

@@ -16,7 +16,7 @@ def look(hub: Hub, subject: str) -> None:
         return
     if (head := current(hub, name, f"refs/heads/{branch}")) and not head.is_prepared:
         hub.wakes.wake("change", head.id, head.lane)
-    if repo.automation.verified:
+    if repo.automation.verifies:
         problem = None
         try:
             moving.follow(hub, repo, branch)

@@ -42,7 +42,7 @@ def _branch(hub: Hub, repo: Repo, branch: str, head: GitId) -> VerifiedBranch:
     at = last.commit_id if last else None, timestamp(state.moved_at) if state.moved_at else None
     listed = [_breakage(hub, each) for each in breakages], list(map(_culprit, culprits))
     found = VerifiedBranch(repo.name, branch, head, *at, "behind", "", *listed)
-    if not repo.automation.verified:
+    if not repo.automation.verifies:
         return found._replace(state="off", why="`keyrun repo set --verified` turns it on")
     if state.stopped:
         return found._replace(state="stopped", why=f"{state.stopped}. An admin may `keyrun verified resume`")

@@ -28,6 +28,20 @@ def go_binary(
     then = words(["go", "test", "-run=^$", package] + flags) if vet else ""
     return _go_task(name, ["build", "-o", "/workspace/" + out], flags, [package], False, fields, then, outputs = [out])
 
+def go_task(name: str, *, run: str, **fields) -> Task:
+    """Any command, with the whole module and its downloads at hand."""
+    setup = inspect("go.rules.setup", fields.get("workdir", "."))
+    found = inspect("go.rules.packages", setup["member"] or ".", ["./..."], True, True)
+    fields = with_toolchains(fields, setup["toolchains"])
+    return rule_task(
+        name,
+        fields,
+        run = run,
+        inputs = [handle(found["inputs"]), literal(setup["root"] or ".")],
+        caches = ["go-build"] if found["may_use_cache"] else [],
+        **_with_downloads(setup, setup["has_downloads"], fields)
+    )
+
 def go_warm_cache(name: str, **fields) -> Task:
     """Compiles the standard library and other people's code once, so that tasks which start together do not each."""
     module = fields.get("workdir", ".")

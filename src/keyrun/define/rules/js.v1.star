@@ -78,6 +78,20 @@ def js_install(name: str, **fields) -> Task:
     fields = with_toolchains({field: value for field, value in fields.items() if field != "workdir"}, setup["toolchains"])
     return _install(name, setup, None, fields)
 
+def js_run(name: str, *, run: str, **fields) -> Task:
+    """Any command, with the whole workspace, its node_modules and its package manager at hand."""
+    setup = inspect("js.rules.setup", fields.get("workdir", "."))
+    fields = with_toolchains(fields, setup["toolchains"])
+    install = _install(label("install-all", setup["root"]), setup, None, place(fields) | {"shared": True})
+    return rule_task(
+        name,
+        fields,
+        run = lines(_on_path(setup), run),
+        inputs = [literal(setup["root"] or ".")],
+        deps = [install] + _manager(setup, fields),
+        env = _ENV[setup["manager"]["name"]],
+    )
+
 def _script_task(name, kind, script, only, args, whole_lockfile, fields):
     workdir = fields.get("workdir", ".")
     setup = inspect("js.rules.setup", workdir)

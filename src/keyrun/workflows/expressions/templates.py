@@ -45,6 +45,11 @@ def template(source: str) -> Template:
     return tuple(piece for piece in (*pieces, source[position:]) if piece != "")
 
 
+def pieces_as_written(source: str) -> list[str]:
+    """Text and the insides of expressions by turns, starting and ending with text."""
+    return _EMBEDDED.split(source)
+
+
 def condition(source: str) -> Template:
     """An `if` needs no braces."""
     return template(source) if "${{" in source else (parse(source, CONTEXTS),) if source.strip() else ()

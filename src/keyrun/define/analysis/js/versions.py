@@ -82,6 +82,10 @@ def _node(view: View, root: str) -> str:
         or dev_engine(data, "runtime", ["node"])[1]
         or _engine(data, "node")
     )
+    return node_version(asked)
+
+
+def node_version(asked: str) -> str:
     if named := _LTS_NAMES.get(asked.lower().removeprefix("lts/")):
         return str(named)
     return nearest_to(asked, 1) or str(next((major for major in _BY_PREFERENCE if _allows(asked, major)), _LTS))

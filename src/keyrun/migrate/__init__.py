@@ -1,0 +1,1 @@
+"""Moving from GitHub Actions. Workflows are read here, once: the engine knows nothing of them."""
