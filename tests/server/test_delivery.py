@@ -204,6 +204,7 @@ def test_production_takes_approvals_a_date_outside_any_freeze_provenance_and_a_c
     )
 
 
+@pytest.mark.slow_servers
 def test_a_prometheus_query_judges_a_canary_and_no_data_is_no_pass(two_classes, gitea_server, registry, tmp_path):
     hosted = hosting(two_classes, gitea_server, tmp_path)
     project, settings = hosted.project, {"canary_file": "apps/canary.yaml", "canary_for_s": 1, "canary_max": 0.01}

@@ -4,9 +4,10 @@ import time
 
 from tests.support.browser import person, text_of
 from tests.support.github_actions import Actions, Job, failed
-from tests.support.github_site import BAD, OnGitHub
+from tests.support.github_site import BAD, DEFINITIONS, GOOD, OnGitHub
 from tests.support.insights import login, pytest_log
 from tests.support.repo import Repo, clean_env
+from tests.support.site import SCALED_IS_SLOW
 
 LOST = "The self-hosted runner lost communication with the server."
 WORKFLOW = (
@@ -14,6 +15,7 @@ WORKFLOW = (
 )
 
 
+@SCALED_IS_SLOW
 def test_planted_disagreements_are_found_and_it_is_not_ready_until_each_is_explained(site, hub, tmp_path):
     hosted = OnGitHub(site, hub, tmp_path)
     project, actions = hosted.project, Actions()
@@ -83,6 +85,14 @@ def test_planted_disagreements_are_found_and_it_is_not_ready_until_each_is_expla
     assert not shadow("--stop")["is_running"]
     hosted.status(red, "keyrun/verdict", "failure")
     assert shadow("--start")["commits"] == 0
+
+
+def test_a_repository_that_was_added_for_pools_alone_starts_to_run_tasks(single, hub, tmp_path):
+    project = single.project(tmp_path, DEFINITIONS, GOOD)
+    project.watch(f"{hub.url}/octo/app.git", hub.new_repository("octo/app"), token=hub.token, pools_only=True)
+    assert not project.runs()
+    project.keyrun("migrate", "shadow", "--start")
+    assert project.verdict()["status"] == "PASSED" and not project.verified
 
 
 def test_a_pull_request_has_only_the_change_and_is_opened_once(hub, tmp_path):

@@ -59,7 +59,8 @@ def test_every_field_changes_the_key(field):
 
 
 def test_every_field_of_a_task_is_hashed_or_listed_as_describing():
-    assert set(Task._fields) == {"recipe", "inputs", "needs", "deps"} | {"name", "kind", "at", "after"}
+    hashed = {"recipe", "inputs", "needs", "deps", "stamps"}  # stamps through the variables of the recipe
+    assert set(Task._fields) == hashed | {"name", "kind", "at", "after"}
     assert set(Needs._fields) == {"toolchains", "image", "host_paths", "platform"}
 
 

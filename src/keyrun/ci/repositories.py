@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit, urlunsplit
 
@@ -152,6 +153,22 @@ def add(
     except MachineError as error:
         notes.append(f"add the webhook by hand, for pushes and pull requests; until then it is polled: {error.message}")
     return AddedRepository(**about, webhook_url=hook_url, webhook_secret=secret)
+
+
+def start_running_tasks(hub: Hub, repo: Repo) -> None:
+    """For one that was added for insights or pools alone."""
+    heads = Mirror(hub, repo).remote_heads()
+    with hub.db.transaction():
+        REPOS.update(hub.db, repo.name, is_insights_only=False)
+        note_branches(
+            hub, repo.name, {name: commit for name, commit in heads.branches.items() if name != heads.default}
+        )
+        hub.wakes.wake("branches", repo.name)
+        keep_watching(hub, repo._replace(is_insights_only=False))
+    with suppress(MachineError):  # it is polled too
+        if client := forge_of(hub, repo):
+            hook_url = f"{own_url_for(hub, repo.name)}/api/v1/hooks/repos/{repo.name}"
+            client.ensure_webhook(hook_url, hub.vault.open(repo.hook_secret, "hook", repo.name))
 
 
 def run_page(hub: Hub, run: RunRow) -> str:

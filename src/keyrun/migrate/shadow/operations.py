@@ -58,10 +58,7 @@ def configure(
     ignored: Sequence[str] | None,
 ) -> Shadow:
     """Starting one that has been stopped starts the count again."""
-    repo = insights.find_on_github(hub, caller, name)
-    if repo.is_insights_only:
-        hint = f"Run `keyrun repo remove {repo.name}`, and add it again without --insights-only or --pools-only."
-        raise UsageError("unknown_repository", f"keyrun runs no tasks for {repo.name}", hint)
+    repo = _find(hub, caller, name)
     with hub.db.transaction():
         if is_running and not _SHADOWS.first(hub.db, "repository = ?", repo.name):
             _SHADOWS.insert(hub.db, _Row(repo.name, time.time()))
@@ -83,6 +80,8 @@ def configure(
                 hub.db, "repository = ? AND is_current = 1 AND kind = 'pull_request'", repo.name
             ):
                 wake_report(hub, change)
+    if is_running and repo.is_insights_only:
+        repositories.start_running_tasks(hub, repo)
     return show(hub, caller, repo.name)
 
 
@@ -92,7 +91,7 @@ def explain(hub: Hub, caller: Caller, name: str | None, commit: str, text: str) 
         raise Forbidden(
             "a difference is explained by a person, and this is an agent's token", "Ask a member of the team."
         )
-    repo = insights.find_on_github(hub, caller, name)
+    repo = _find(hub, caller, name)
     found = [each for each in _compared(hub, repo).differences if each.commit.startswith(commit.lower())]
     if len({each.commit for each in found}) != 1:
         problem = f'"{commit}" is the start of several commits' if found else f'no commit "{commit}" has a difference'
@@ -107,13 +106,20 @@ def explain(hub: Hub, caller: Caller, name: str | None, commit: str, text: str) 
 
 
 def show(hub: Hub, caller: Caller, name: str | None, *, refresh: bool = False) -> Shadow:
-    repo = insights.find_on_github(hub, caller, name)
+    repo = _find(hub, caller, name)
     if refresh:
         days = min(MAX_DAYS, int((time.time() - _row_of(hub, repo).started_at) / DAY_S) + 1)
         insights.refresh(hub, caller, Scope(repo.name, False, days))
     found = _compared(hub, repo)
     del found.differences[_MAX_LISTED:]
     return found
+
+
+def _find(hub: Hub, caller: Caller, name: str | None) -> Repo:
+    if any(each.name == name and each.forge != "github" for each in repositories.visible(hub, caller)):
+        hint = "Add it by its address on GitHub, with a token or an App."
+        raise UsageError("unknown_repository", f"{name} is not on GitHub, so it has no Actions to compare with", hint)
+    return insights.find_on_github(hub, caller, name)
 
 
 def _row_of(hub: Hub, repo: Repo) -> _Row:
