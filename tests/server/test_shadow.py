@@ -92,7 +92,7 @@ def test_a_repository_that_was_added_for_pools_alone_starts_to_run_tasks(single,
     project.watch(f"{hub.url}/octo/app.git", hub.new_repository("octo/app"), token=hub.token, pools_only=True)
     assert not project.runs()
     project.keyrun("migrate", "shadow", "--start")
-    assert project.verdict()["status"] == "PASSED" and not project.verified
+    assert project.verdict()["status"] == "PASSED" and project.verified["state"] == "off"
 
 
 def test_a_pull_request_has_only_the_change_and_is_opened_once(hub, tmp_path):
