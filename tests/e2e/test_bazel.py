@@ -4,6 +4,8 @@ import base64
 import hashlib
 import json
 
+import pytest
+
 from tests.support.servers import serve, tar
 
 # Bazel's built-in rules depend on these modules, which only its public registry has. These stand in for them.
@@ -64,6 +66,7 @@ def publish(folder, port):
     (place / "source.json").write_text(json.dumps(source))
 
 
+@pytest.mark.slow_clients
 def test_bazel_downloads_once_and_tests_sealed(locked, tmp_path):
     with serve(tmp_path / "registry") as port:
         publish(tmp_path / "registry", port)

@@ -29,7 +29,7 @@ def test_an_error_gives_file_line_source_and_a_next_step_before_anything_runs(re
         ("task(name='t')", "missing_field", "task() needs run"),
         ("taks(name='t', run='x')", "unknown_name", 'Did you mean "tasks" or "task"?'),
         ("task(name='t', run='x', inputs='src')", "wrong_type", "in brackets"),
-        ("task(name='t', run='x', env={'A': 1})", "wrong_type", "dict[str, str]"),
+        ("task(name='t', run='x', env={'A': 1})", "wrong_type", "dict[str, str | Stamp]"),
         ("task(name='t', run='x', toolchains=['go'])", "wrong_type", '[toolchain("NAME@VERSION")]'),
         ("task(name='t',\N{NO-BREAK SPACE}run='x')", "syntax", "U+00A0 NO-BREAK SPACE"),
         ("task(name='t' run='x')", "syntax", "missing comma"),

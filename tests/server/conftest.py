@@ -5,6 +5,8 @@ from tests.support.gitea import gitea
 from tests.support.github import github
 from tests.support.site import Site
 
+ALSO_SCALED_IN_CI = ("test_runs.py", "test_faults.py", "test_operation.py", "test_workers.py", "test_admission.py")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -20,6 +22,8 @@ def pytest_collection_modifyitems(items):
             None,
         ):
             item.add_marker(pytest.mark.xdist_group(shared))
+        if "scaled" in used and "site" in item.fixturenames and item.path.name not in ALSO_SCALED_IN_CI:
+            item.add_marker(pytest.mark.slow_servers)
 
 
 @pytest.fixture(scope="session")

@@ -136,6 +136,7 @@ deliver("web", artifacts = {"web": image}, environment = "staging")
     assert len(staging.pulls()) == 1
 
 
+@pytest.mark.slow_servers
 def test_production_takes_approvals_a_date_outside_any_freeze_provenance_and_a_canary(
     two_classes, gitea_server, registry, tmp_path
 ):
@@ -329,6 +330,7 @@ def test_two_environments_share_a_registry_and_a_plain_remote_gets_branches(scal
     assert not project.json("provenance", "verify", reference_of(b), status=1)["verified"]
 
 
+@pytest.mark.slow_servers
 def test_killing_the_server_after_each_write_repeats_no_push_revert_or_pull_request(gitea_server, registry, tmp_path):
     """It dies when the other side has done the write, and before it can hear of that."""
     writes, turn = Counter(), threading.Lock()

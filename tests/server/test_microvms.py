@@ -33,6 +33,7 @@ def states(site):
     return {each["image"]: each["state"] for each in site.api("GET", "/vm/images")["images"]}
 
 
+@pytest.mark.slow_guests
 def test_a_tier_that_requires_microvms_waits_for_a_worker_with_an_image_and_believes_no_other_result(strict, tmp_path):
     starlark = """
         task(name = "plain", run = "x")
@@ -133,6 +134,7 @@ def test_an_own_worker_from_before_it_took_forks_is_the_same_worker_afterwards(t
 
 
 @pytest.mark.microvm
+@pytest.mark.slow_guests
 def test_the_own_worker_takes_a_fork_only_in_a_microvm_and_bad_images_are_rolled_back(hub, tmp_path):
     def push(name):
         env = clean_env(tmp_path) | {"KEYRUN_SERVER": site.url, "KEYRUN_TOKEN": site.owner} | microvm.settings()

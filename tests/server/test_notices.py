@@ -1,6 +1,7 @@
 """Clusters, the agent loop and re-checks, on the GitHub stand-in."""
 
 import anyio
+import pytest
 
 from tests.support.browser import person, text_of
 from tests.support.cases import CASES
@@ -8,6 +9,7 @@ from tests.support.github_site import OnGitHub
 from tests.support.listening import listener
 from tests.support.mcp import called, served
 from tests.support.repo import wait_until
+from tests.support.site import Site
 
 SUITE = """
     task(name = "suite", kind = "test", run = "bash run.sh", inputs = ["run.sh", "cases"], reports = ["report.xml"])
@@ -33,6 +35,7 @@ def is_idle(site, project):
     return True
 
 
+@pytest.mark.slow_servers
 def test_37_pull_requests_that_meet_one_broken_test_make_one_cluster_and_one_notice(single, hub, tmp_path):
     hosted = OnGitHub(single, hub, tmp_path, SUITE, FILES, reverts="off")
     project, pulls = hosted.project, hub.repositories[hosted.slug].pulls
@@ -76,18 +79,25 @@ def test_37_pull_requests_that_meet_one_broken_test_make_one_cluster_and_one_not
     wait_until(whole, 0.1)
 
 
-def test_an_agent_is_woken_three_times_for_its_own_failures_and_then_a_person_is_asked(single, hub, tmp_path):
+@pytest.fixture
+def alone(tmp_path):
+    """With a second worker about, one that has failed a task would wait long for the other to take it."""
+    with Site(tmp_path / "site") as site:
+        yield site
+
+
+def test_an_agent_is_woken_three_times_for_its_own_failures_and_then_a_person_is_asked(alone, hub, tmp_path):
     starlark = (
         SUITE
         + '    task("shaky", kind = "test", run = "exit $(cat code)", inputs = ["code"], machine_exit_codes = [75])'
     )
-    hosted = OnGitHub(single, hub, tmp_path, starlark, FILES | {"code": "0"}, verified=False, rechecks=False)
+    hosted = OnGitHub(alone, hub, tmp_path, starlark, FILES | {"code": "0"}, verified=False, rechecks=False)
     project, pulls = hosted.project, hub.repositories[hosted.slug].pulls
 
     def push(files):
         commit = project.push("agent/work", files, start="agent/work")
         hosted.announce_pull(number, "synchronize")
-        assert project.verdict(commit, pull_request=number) and is_idle(single, project)
+        assert project.verdict(commit, pull_request=number) and is_idle(alone, project)
         return commit
 
     with listener(project, "helper", agents=["Helper[bot]"]) as agent, listener(project) as team:
@@ -104,7 +114,7 @@ def test_an_agent_is_woken_three_times_for_its_own_failures_and_then_a_person_is
         assert project.notices()[0]["sendings"] == [{"listener": "helper", "state": "sent", "tries": 3, "error": None}]
 
         project.api("POST", "/rerun", pull_request=number)
-        assert project.verdict(first, pull_request=number) and is_idle(single, project)
+        assert project.verdict(first, pull_request=number) and is_idle(alone, project)
         push({"cases/one": "good", "code": "75"})
         project.verdict(on_main(hosted, {"other/a": "bad"}))
         push({"code": "0"})

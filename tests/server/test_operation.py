@@ -38,7 +38,13 @@ def test_the_daily_sample_of_hits_counts_and_revokes_a_wrong_one(site, tmp_path)
     assert "2 hits run again, 1 wrong" in project.keyrun("repo", "list").text
     metrics = site.http.get(f"{site.url}/metrics", headers={"Authorization": f"Bearer {site.token('monitor')}"}).text
     assert f'keyrun_wrong_hits_total{{repo="{project.name}"}} 1.0' in metrics
-    assert project.verdict(project.push("main")).ran == {"clock"}
+    # The head has lost a pass that it was verified by, so it runs again unasked.
+    wait_until(
+        lambda: [
+            run for run in project.runs(project.head) if run["check"] != "audit" and project.shown(run).ran == {"clock"}
+        ],
+        0.2,
+    )
     assert project.json("audit", "--remote", "--sample", "0")["checked"] == 2
 
 

@@ -20,6 +20,7 @@ from keyrun.console.pages import (
     pools,
     repos,
     run,
+    shadow,
     sign_in,
     task,
 )
@@ -70,7 +71,7 @@ def owner(single):
 
 
 def test_each_page_and_form_takes_its_role_and_a_form_also_a_person_on_this_site(single):
-    modules = access, actions, budgets, cache, fleet, lists, merges, placement, pools, repos, run, sign_in, task
+    modules = access, actions, budgets, cache, fleet, lists, merges, placement, pools, repos, run, shadow, sign_in, task
     routes = (each for module in modules for each in iter_route_contexts(module.pages.router.routes))
     found = {f"{verb} {each.path_format}" for each in routes for verb in each.methods - {"HEAD"}}
     assert found == {route for listed in LEAST_ROLE.values() for route in listed}

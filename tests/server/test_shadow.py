@@ -7,7 +7,6 @@ from tests.support.github_actions import Actions, Job, failed
 from tests.support.github_site import BAD, DEFINITIONS, GOOD, OnGitHub
 from tests.support.insights import login, pytest_log
 from tests.support.repo import Repo, clean_env
-from tests.support.site import SCALED_IS_SLOW
 
 LOST = "The self-hosted runner lost communication with the server."
 WORKFLOW = (
@@ -15,7 +14,6 @@ WORKFLOW = (
 )
 
 
-@SCALED_IS_SLOW
 def test_planted_disagreements_are_found_and_it_is_not_ready_until_each_is_explained(site, hub, tmp_path):
     hosted = OnGitHub(site, hub, tmp_path)
     project, actions = hosted.project, Actions()

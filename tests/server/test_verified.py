@@ -11,7 +11,7 @@ from tests.support.github_site import OnGitHub, install_app
 from tests.support.hand_worker import HandWorker
 from tests.support.listening import listener
 from tests.support.repo import wait_until
-from tests.support.site import SCALED_IS_SLOW, held
+from tests.support.site import held
 
 SUITE = """
     task(name = "suite", kind = "test", run = "! grep -r bad parts", inputs = ["parts"])
@@ -103,7 +103,6 @@ def test_of_ten_merges_exactly_the_bad_one_is_reverted_and_only_its_author_is_to
     assert {each["recipient"] for each in project.notices()} == {"bob"} and not team
 
 
-@SCALED_IS_SLOW
 def test_merges_are_verified_in_batches_and_a_red_one_is_never_skipped_past(site, tmp_path):
     slow = f'task(name = "slow", run = "if grep -q 2 s; then {held(tmp_path)}; fi", inputs = ["s"])'
     project = site.project(tmp_path, f"{SUITE}    {slow}", FILES | {"s": "1"}).watch(batches=1)

@@ -8,7 +8,6 @@ import subprocess
 import uuid
 from contextlib import closing, suppress
 
-import pytest
 import tomli_w
 
 from keyrun.db.server import Database
@@ -26,11 +25,6 @@ SETTINGS = {
     "vm": {"required": [], "keys": [BUILDER.public_key.hex()]},
     "worker": {"cpus": 4, "memory": "16GiB", "drain": "1s"},
 }
-
-
-SCALED_IS_SLOW = pytest.mark.parametrize(
-    "site", ["single", pytest.param("scaled", marks=pytest.mark.slow_servers)], indirect=True
-)
 
 
 class Process:

@@ -70,6 +70,7 @@ def test_jobs_run_in_namespaces_share_the_cache_and_a_fork_runs_no_step(new_pool
 
 
 @pytest.mark.microvm
+@pytest.mark.slow_guests
 def test_a_job_runs_a_container_in_a_microvm(tmp_path, hub):
     vm = {"required": [], "keys": [microvm.key()]}
     with Site(tmp_path / "site", **SETTINGS | {"vm": vm, "lease": "30s"}, env={"KEYRUN_VM_ACCELERATOR": "tcg"}) as site:

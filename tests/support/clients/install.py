@@ -18,7 +18,7 @@ from keyrun.toolchains.install import Installer
 
 CACHE = Path(__file__).resolve().parents[3] / ".cache"
 FOLDER = CACHE / "clients"
-NODE_MODULES = FOLDER / "node_modules"
+NODE_MODULES = (FOLDER / "node_modules").resolve()
 SYSTEM_PATH = "/usr/bin:/bin"
 
 _NPM = ("turbo@2.11.14", "nx@24.1.1", "@actions/cache@6.3.0", "pnpm@12.31.0")
