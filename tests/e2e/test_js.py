@@ -159,6 +159,7 @@ def test_packages_share_an_install_rather_than_repeat_much_of_it(locked, npm, lo
     assert sum(name.startswith("install:") for name in fingerprints(locked)) == installs
 
 
+@pytest.mark.slow_clients
 def test_one_vitest_configuration_runs_each_package_alone(locked, lock):
     repo = locked
 

@@ -42,6 +42,7 @@ def test_each_task_has_a_new_kernel_a_right_clock_new_random_numbers_and_no_netw
     assert len(set(seen)) == 4
 
 
+@pytest.mark.slow_guests
 def test_a_python_suite_has_the_same_key_and_outputs_as_under_namespaces_and_its_result_names_the_image(locked):
     for name in ("pytest", "pluggy", "iniconfig", "packaging", "pygments"):
         with zipfile.ZipFile(max(WHEELS.glob(f"{name}-*.whl"))) as wheel:
@@ -143,6 +144,7 @@ def test_an_open_task_whose_guest_fails_is_not_run_again(repo):
     assert "trying once more" not in repo.log("t")
 
 
+@pytest.mark.slow_guests
 def test_a_guest_that_floods_its_log_or_offers_a_huge_file_fills_nothing(repo):
     flooding = rogue(repo, "flood", "timeout='1s'", KEYRUN_MAX_LOG_SIZE="100KiB", KEYRUN_VM_PATIENCE="4s")
     assert "its microVM failed" in flooding.run(status=3).task("t")["message"]

@@ -129,6 +129,7 @@ def test_python_tests_run_once_even_with_an_empty_shard(locked, runner):
         assert locked.run("t#1", status=1).task("t#1")["message"] == "exit status 5"
 
 
+@pytest.mark.slow_clients
 def test_vitest_files_run_once(locked):
     manifest = {"name": "a", "scripts": {"test": "vitest run"}, "devDependencies": {"vitest": js.VITEST}}
     test = "import {{test}} from 'vitest'\ntest('it', () => console.log('ran {}'))\n"

@@ -657,6 +657,7 @@ def confined(request, tmp_path):
             yield site
 
 
+@pytest.mark.slow_servers
 def test_schemathesis_finds_no_server_error(confined, tmp_path):
     site, examples = confined, int(os.environ.get("KEYRUN_FUZZ_EXAMPLES") or 3)
     project = site.project(tmp_path, "[task(name = 't%d' % n, run = 'echo %d' % n) for n in range(40)]").watch()

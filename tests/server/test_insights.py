@@ -81,6 +81,7 @@ def test_a_server_syncs_a_repository_that_it_does_not_run_and_every_front_shows_
 
 
 @pytest.mark.console
+@pytest.mark.slow_servers
 def test_an_upgraded_server_syncs_by_itself_and_its_pages_work_in_a_browser(hub, repo, tmp_path):
     site = Site(tmp_path / "site", sync_actions="1s", worker={"enabled": False})
     (folder := site.servers[0].home / "server").mkdir(mode=0o700)

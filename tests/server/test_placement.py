@@ -390,6 +390,7 @@ def test_only_an_owner_loosens_the_rule_on_paid_minutes(at, tmp_path):
 
 
 @pytest.mark.console
+@pytest.mark.slow_servers
 def test_an_admin_previews_requests_approves_runs_and_reverts_in_a_browser(at):
     at.repo.files |= workflows(other=one_job("macos-latest") + f"    name: {MARKUP}\n")
     at.sync()

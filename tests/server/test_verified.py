@@ -53,6 +53,7 @@ def culprit_is(state, count=1):
     return lambda branch: len(branch["culprits"]) == count and branch["culprits"][0]["state"] == state
 
 
+@pytest.mark.slow_servers
 def test_of_ten_merges_exactly_the_bad_one_is_reverted_and_only_its_author_is_told(single, gitea_server, tmp_path):
     wobbly = f'task(name = "wobbly", kind = "test", run = "if grep -q 2 w; then {gated(tmp_path)}; fi", inputs = ["w"])'
     hosted = Hosted(single, gitea_server, tmp_path, f"{SUITE}    {wobbly}", FILES | {"w": "1"}, reverts="automatic")
