@@ -503,7 +503,7 @@ def test_real_answers_match_the_document_and_another_repositorys_tokens_get_none
     documented = operations_of(document_of(bare))
     for response in answers:
         conforms(schema, response)
-        if response.request.content not in (b"", b"{}"):
+        if response.request.content:
             kind = response.request.headers.get("content-type", "application/octet-stream")
             assert kind in documented[route_of(response.request)]["requestBody"]["content"]
     # These answer with types that the tour has seen. Other tests call them.

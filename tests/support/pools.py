@@ -163,7 +163,7 @@ class HandHost:
         self._thread.join()
 
     def post(self, path, status=200, **body):
-        return self.pool.site.api("POST", path, self.pool.token, status, body)
+        return self.pool.site.api("POST", path, self.pool.token, status, body or None)
 
     def heartbeat(self):
         said = {"instance": "1", "runners": list(self.held), "condition": self.condition, "is_draining": False}

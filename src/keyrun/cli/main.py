@@ -38,6 +38,8 @@ def _dispatch(args: Sequence[str]) -> int:
 
     if "runner" in args:  # no other command should pay for declaring these
         from keyrun.cli import machine_commands, placement_commands  # noqa: F401
+    if "repo" in args:
+        from keyrun.cli import repo_commands  # noqa: F401
     if "vm" in args:
         from keyrun.cli import vm_commands  # noqa: F401
     if "pool" in args:

@@ -49,7 +49,6 @@ from keyrun.mcp.pages import MAX_ANSWER, bounded, paged
 from keyrun.mcp.placement import PlacementTools
 from keyrun.mcp.pools import PoolTools
 from keyrun.mcp.served import ServedTools
-from keyrun.migrate.draft.drafting import draft
 from keyrun.model.observer import Observer
 from keyrun.model.plain import plain
 from keyrun.remote.client import Client
@@ -228,6 +227,8 @@ class _Tools:
         and reason, for you to write into .keyrun/imported.star. Changes nothing. Check your work with ci_plan."""
 
         def without_the_text(session: Session) -> object:
+            from keyrun.migrate.draft.drafting import draft  # no other tool should wait for its parsers
+
             return {name: value for name, value in plain(draft(session)).items() if name not in ("text", "tasks")}
 
         return await answer(
