@@ -1,11 +1,13 @@
-"""`keyrun box`, and the group that `vm_commands` fills when it is called for."""
+"""`keyrun box`."""
 
 import os
 import sys
 
 import click
 
-from keyrun.cli.commands import json_option, keyrun, perform
+from keyrun.cli.commands import keyrun
+from keyrun.cli.options import json_option
+from keyrun.cli.place import perform
 from keyrun.model.units import MIB
 
 
@@ -36,8 +38,3 @@ def box(
     return perform(
         lambda s: box(s, command, size, stdout, network=network, is_empty=empty), as_json, lambda _: ""
     ).exit_code
-
-
-@keyrun.group()
-def vm() -> None:
-    """Build microVM images, and roll them out to a server's workers."""

@@ -9,8 +9,8 @@ import click
 
 from keyrun.cache import values
 from keyrun.cli import cache_text
-from keyrun.cli.admin_commands import cache, seconds
-from keyrun.cli.commands import json_option
+from keyrun.cli.commands import cache
+from keyrun.cli.options import json_option, seconds
 from keyrun.cli.output import write
 from keyrun.cli.place import here_or_there
 from keyrun.model.errors import UsageError

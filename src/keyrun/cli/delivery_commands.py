@@ -9,8 +9,8 @@ import click
 from keyrun.ci.delivery.values import Deliveries, DeliveryInfo, EnvironmentInfo, Environments
 from keyrun.ci.values import Done
 from keyrun.cli import delivery_text
-from keyrun.cli.admin_commands import deliver, environment, read_secret, seconds
-from keyrun.cli.commands import json_option
+from keyrun.cli.commands import deliver, environment
+from keyrun.cli.options import json_option, read_secret, seconds
 from keyrun.cli.place import Place, ask, repo_option
 from keyrun.remote.client import Client
 

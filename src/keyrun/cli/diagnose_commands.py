@@ -4,8 +4,9 @@ from typing import Literal
 
 import click
 
-from keyrun.cli.commands import jobs_option, json_option, keyrun, perform
-from keyrun.cli.place import Place, ask, connected, place_options
+from keyrun.cli.commands import keyrun
+from keyrun.cli.options import jobs_option, json_option
+from keyrun.cli.place import Place, ask, connected, perform, place_options, repo_option
 
 
 @keyrun.command()
@@ -108,9 +109,11 @@ def audit(sample: int, place: Place, as_json: bool) -> int:
 
 
 @keyrun.command()
-@click.pass_obj
-def mcp(folder: str) -> None:
-    """Serve this repository's CI to a coding agent, over MCP on standard input and output."""
-    from keyrun.mcp.server import serve
+@repo_option
+@json_option
+def clusters(repo: str | None, as_json: bool) -> None:
+    """Group the failures of the server's open pull requests by test and error."""
+    from keyrun.ci.notices.values import Clusters
+    from keyrun.cli import merge_text
 
-    serve(folder)
+    ask(Clusters, lambda client: client.get("/clusters", repo=repo), as_json, merge_text.clusters)

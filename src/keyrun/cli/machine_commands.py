@@ -4,16 +4,16 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from keyrun.cli.commands import json_option
+from keyrun.cli.commands import runner
+from keyrun.cli.options import json_option, stacked
 from keyrun.cli.output import show, write, writing_to
 from keyrun.cli.progress import Progress, progress_for
-from keyrun.cli.runner_commands import repo_option, runner
+from keyrun.cli.runner_commands import repo_option
 from keyrun.model.errors import UsageError
 from keyrun.model.text import printable
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from keyrun.machines.steps import Plan
     from keyrun.machines.wanted import Wanted
 
-F = TypeVar("F", bound=Callable[..., Any])
 
 _host_option = click.option("--host", metavar="NAME", help="This machine's name. Default: its host name.")
 _slot_option = click.option(
@@ -40,18 +39,15 @@ class _Log(Progress):
         write(sys.stderr, printable(f"warning: {message}\n"))
 
 
-def _service_options(command: F) -> F:
-    for option in (
-        click.option("--token-file", metavar="FILE", help="Register with this token, and not the login of gh."),
-        click.option("--allow-public", is_flag=True, help="Even for a public repository."),
-        click.option("--mount", "mounts", multiple=True, metavar="DIR", help="Show jobs this folder, read-only."),
-        click.option("--label", "labels", multiple=True, metavar="LABEL", help="A further one. May be repeated."),
-        _slot_option,
-        _host_option,
-        repo_option,
-    ):
-        command = option(command)
-    return command
+_service_options = stacked(
+    repo_option,
+    _host_option,
+    _slot_option,
+    click.option("--label", "labels", multiple=True, metavar="LABEL", help="A further one. May be repeated."),
+    click.option("--mount", "mounts", multiple=True, metavar="DIR", help="Show jobs this folder, read-only."),
+    click.option("--allow-public", is_flag=True, help="Even for a public repository."),
+    click.option("--token-file", metavar="FILE", help="Register with this token, and not the login of gh."),
+)
 
 
 def _path(given: str) -> str:

@@ -32,26 +32,8 @@ def main() -> NoReturn:
 def _dispatch(args: Sequence[str]) -> int:
     import click
 
-    from keyrun.cli import admin_commands, box_commands, diagnose_commands, runner_commands, server_commands  # noqa: F401
     from keyrun.cli.commands import keyrun
     from keyrun.cli.output import print_error
-
-    if "runner" in args:  # no other command should pay for declaring these
-        from keyrun.cli import machine_commands, placement_commands  # noqa: F401
-    if "repo" in args:
-        from keyrun.cli import repo_commands  # noqa: F401
-    if "vm" in args:
-        from keyrun.cli import vm_commands  # noqa: F401
-    if "pool" in args:
-        from keyrun.cli import pool_commands  # noqa: F401
-    if not {"verified", "notify"}.isdisjoint(args):
-        from keyrun.cli import merge_commands  # noqa: F401
-    if not {"environment", "deliver"}.isdisjoint(args):
-        from keyrun.cli import delivery_commands  # noqa: F401
-    if "migrate" in args:
-        from keyrun.cli import migrate_commands  # noqa: F401
-    if "cache" in args:
-        from keyrun.cli import cache_commands  # noqa: F401
 
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
     try:

@@ -6,8 +6,8 @@ from keyrun.ci.notices.values import AddedListener, Notices
 from keyrun.ci.values import Done
 from keyrun.ci.verified.values import VerifiedBranches
 from keyrun.cli import merge_text
-from keyrun.cli.admin_commands import notify, verified
-from keyrun.cli.commands import json_option
+from keyrun.cli.commands import notify, verified
+from keyrun.cli.options import json_option
 from keyrun.cli.place import Place, ask, repo_option
 
 

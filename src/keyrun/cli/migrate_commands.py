@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from keyrun.cli import migrate_text
-from keyrun.cli.admin_commands import migrate
-from keyrun.cli.commands import json_option, perform
-from keyrun.cli.place import Place, ask, repo_option
+from keyrun.cli.commands import migrate
+from keyrun.cli.options import json_option
+from keyrun.cli.place import Place, ask, perform, repo_option
 from keyrun.migrate.shadow.values import COMMITS, DAYS, Shadow
 from keyrun.model.errors import DefinitionError
 from keyrun.remote.client import Client

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import click
 
 from keyrun.cli.output import show
+from keyrun.cli.progress import progress_for
 from keyrun.model.plain import revive
 
 if TYPE_CHECKING:
@@ -105,3 +106,13 @@ def connected(operation: Callable[["Session", "Client"], T]) -> Callable[["Sessi
 
 def _folder() -> str:
     return str(click.get_current_context().obj)
+
+
+def perform(operation: Callable[["Session"], T], as_json: bool, render: Callable[[T], str]) -> T:
+    from keyrun.local.session import in_session
+
+    context = click.get_current_context()
+    with closing(progress_for(on_stdout=context.info_name == "run" and not as_json)) as progress:
+        value = in_session(context.obj, progress, operation)
+    show(value, as_json, render)
+    return value

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from keyrun.cli.commands import json_option
+from keyrun.cli.commands import runner
+from keyrun.cli.options import json_option
 from keyrun.cli.output import show
-from keyrun.cli.runner_commands import ask_source, direct_option, repo_option, runner
+from keyrun.cli.runner_commands import ask_source, direct_option, repo_option
 from keyrun.model.errors import UsageError
 
 if TYPE_CHECKING:

@@ -1,19 +1,13 @@
 """`keyrun repo`."""
 
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import click
 
-from keyrun.cli.admin_commands import read_secret, repo
-from keyrun.cli.commands import json_option
+from keyrun.cli.commands import repo
+from keyrun.cli.options import json_option, read_secret, stacked
 from keyrun.cli.place import ask
-
-if TYPE_CHECKING:
-    pass
-
-T = TypeVar("T")
 
 _POLICY = {
     "protected": "A pattern of protected branches. Default: the default branch.",
@@ -49,14 +43,14 @@ _AUTOMATION = (
 )
 
 
-def _policy_options(command: Callable[..., T]) -> Callable[..., T]:
-    for option in reversed(_AUTOMATION):
-        command = option(command)
-    for name, help_text in reversed(_POLICY.items()):
-        command = click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{help_text} May be repeated.")(
-            command
-        )
-    return click.option("--token-stdin", is_flag=True, help="Read the forge's token from standard input.")(command)
+_policy_options = stacked(
+    click.option("--token-stdin", is_flag=True, help="Read the forge's token from standard input."),
+    *(
+        click.option(f"--{name}", multiple=True, metavar="TEXT", help=f"{text} May be repeated.")
+        for name, text in _POLICY.items()
+    ),
+    *_AUTOMATION,
+)
 
 
 def _policy(token_stdin: bool, **given: Any) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from keyrun.cli.commands import json_option, keyrun
+from keyrun.cli.commands import runner
+from keyrun.cli.options import json_option, stacked
 from keyrun.cli.output import show
 from keyrun.cli.progress import progress_for
 
@@ -28,19 +29,16 @@ def _report_options(days: int) -> Callable[[F], F]:
         click.option("--days", type=click.IntRange(1, 90), default=days, show_default=True),
         click.option("--refresh", is_flag=True, help="Ask GitHub now, however recent the last sync is."),
     )
-    return lambda command: _with(command, *options)
+    return stacked(*options, direct_option, json_option)
 
 
-def _change_options(command: F) -> F:
-    pull = click.option("--pull-request", type=click.IntRange(1, 2**31 - 1), metavar="N", help="Its newest commit.")
-    run = click.option("--run", type=click.IntRange(1, 2**53 - 1), metavar="ID", help="One workflow run instead.")
-    return _with(command, repo_option, pull, run)
-
-
-def _with(command: F, *options: Callable[[F], F]) -> F:
-    for option in reversed((*options, direct_option, json_option)):
-        command = option(command)
-    return command
+_change_options = stacked(
+    repo_option,
+    click.option("--pull-request", type=click.IntRange(1, 2**31 - 1), metavar="N", help="Its newest commit."),
+    click.option("--run", type=click.IntRange(1, 2**53 - 1), metavar="ID", help="One workflow run instead."),
+    direct_option,
+    json_option,
+)
 
 
 def ask_source(
@@ -50,15 +48,6 @@ def ask_source(
 
     with closing(progress_for(on_stdout=False)) as progress:
         return ask(click.get_current_context().obj, progress, repo, question, is_direct=direct, is_all=is_all)
-
-
-@keyrun.group()
-def runner() -> None:
-    """Judge GitHub Actions' jobs, show their waits and costs, and run them on your own machines.
-
-    Reports ask the server if KEYRUN_SERVER is set and it watches the repository. Otherwise they ask GitHub, with
-    GH_TOKEN or the login of gh. GITHUB_API_URL names another GitHub.
-    """
 
 
 @runner.command()
@@ -128,13 +117,13 @@ def _require_one(pull_request: int | None, run: int | None) -> None:
         raise click.UsageError("Give either --pull-request or --run.")
 
 
-def _power_options(command: F) -> F:
-    return _with(
-        command,
-        click.option("--idle-watts", metavar="W"),
-        click.option("--loaded-watts", metavar="W"),
-        click.option("--wear-per-hour", metavar="AMOUNT", help="For each busy hour."),
-    )
+_power_options = stacked(
+    click.option("--idle-watts", metavar="W"),
+    click.option("--loaded-watts", metavar="W"),
+    click.option("--wear-per-hour", metavar="AMOUNT", help="For each busy hour."),
+    direct_option,
+    json_option,
+)
 
 
 @runner.command()

@@ -1,11 +1,12 @@
-"""The commands that run a server or a worker, and look after their machine."""
+"""The commands that run a server, a worker or a front for agents, and look after their machine."""
 
 import os
 from typing import Any
 
 import click
 
-from keyrun.cli.commands import isolation_option, json_option, keyrun
+from keyrun.cli.commands import keyrun
+from keyrun.cli.options import isolation_option, json_option
 from keyrun.cli.output import show
 from keyrun.cli.place import ask, connect
 from keyrun.model.wording import counted
@@ -137,3 +138,24 @@ def restore(file: str, master_key: str | None, config: str | None, as_json: bool
         as_json,
         lambda _: f"Restored {counted(made.rows, 'record')} and {counted(made.blobs, 'blob')}. Next: `keyrun serve`.",
     )
+
+
+@keyrun.command("audit-log")
+@click.option("--limit", type=click.IntRange(1, 10_000), default=100, show_default=True)
+@click.option("--before", type=click.IntRange(1), metavar="N", help="Only entries with a lower number.")
+@json_option
+def audit_log(as_json: bool, **query: Any) -> None:
+    """Show who changed what on the server, the newest first."""
+    from keyrun.ci.values import AuditLog
+    from keyrun.cli import server_text
+
+    ask(AuditLog, lambda client: client.get("/audit-log", **query), as_json, server_text.audit_log)
+
+
+@keyrun.command()
+@click.pass_obj
+def mcp(folder: str) -> None:
+    """Serve this repository's CI to a coding agent, over MCP on standard input and output."""
+    from keyrun.mcp.server import serve
+
+    serve(folder)

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from keyrun.cli.box_commands import vm
-from keyrun.cli.commands import json_option, perform
-from keyrun.cli.place import ask, connected
+from keyrun.cli.commands import vm
+from keyrun.cli.options import json_option
+from keyrun.cli.place import ask, connected, perform
 from keyrun.cli.text import table
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.plain import revive
