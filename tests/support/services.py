@@ -4,13 +4,14 @@ import itertools
 import json
 import os
 import secrets
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from hmac import digest
@@ -79,10 +80,46 @@ def running(command, env, log, is_ready, stop=signal.SIGKILL):
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, folder):
         self.bin = program("postgres").parent
         self.port = free_port()
+        self._folder, self._data = folder, folder / "data"
+        self._env = {"PATH": os.environ["PATH"], "LC_ALL": "C"}
+        # PostgreSQL wants an ordinary ID, and no other user can reach root's .cache or temporary folders.
+        self._ordinary = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+        self._running = ExitStack()
         self._numbers = itertools.count()
+
+    def create(self):
+        create = [self.bin / "initdb", "--auth=trust", "--username=keyrun", "--encoding=UTF8", "--no-sync", self._data]
+        subprocess.run(
+            [*self._ordinary, *create], env=self._env, cwd=self._folder, check=True, stdout=subprocess.DEVNULL
+        )
+
+    def start(self):
+        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", "fsync=off"]
+        settings += ["max_connections=300", "shared_buffers=32MB"]
+        command = [*self._ordinary, self.bin / "postgres", "-D", self._data, *(f"--{each}" for each in settings)]
+        # SIGQUIT is its immediate shutdown, which still ends its children and frees its shared memory.
+        self._running.enter_context(running(command, self._env, self._folder / "log", self.is_ready, signal.SIGQUIT))
+
+    def stop(self):
+        self._running.close()
+
+    def crash(self):
+        """SIGKILL for each of its processes, so that the next start replays its log."""
+        first = int((self._data / "postmaster.pid").read_text().split()[0])
+        os.kill(first, signal.SIGSTOP)  # or it would start more
+        os.waitid(os.P_PID, first, os.WSTOPPED)
+        own = [
+            os.pidfd_open(int(n)) for n in (*Path(f"/proc/{first}/task/{first}/children").read_text().split(), first)
+        ]
+        for process in own:
+            signal.pidfd_send_signal(process, signal.SIGKILL)
+        for process in own:  # it will not start while one of them has its shared memory
+            select.select([process], [], [])
+            os.close(process)
+        self.stop()
 
     def new_database(self):
         name = f"test{next(self._numbers)}"
@@ -116,17 +153,13 @@ class Postgres:
 @contextmanager
 def postgres(folder):
     folder.mkdir(parents=True, exist_ok=True)
-    server, data, env = Postgres(), folder / "data", {"PATH": os.environ["PATH"], "LC_ALL": "C"}
-    # PostgreSQL wants an ordinary ID, and no other user can reach root's .cache or temporary folders.
-    ordinary = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
-    create = [server.bin / "initdb", "--auth=trust", "--username=keyrun", "--encoding=UTF8", "--no-sync", data]
-    subprocess.run([*ordinary, *create], env=env, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-    settings = ["listen_addresses=127.0.0.1", f"port={server.port}", "unix_socket_directories=", "fsync=off"]
-    settings += ["max_connections=300", "shared_buffers=32MB"]
-    command = [*ordinary, server.bin / "postgres", "-D", data, *(f"--{setting}" for setting in settings)]
-    # SIGQUIT is its immediate shutdown, which still ends its children and frees its shared memory.
-    with running(command, env, folder / "log", server.is_ready, signal.SIGQUIT):
+    server = Postgres(folder)
+    server.create()
+    server.start()
+    try:
         yield server
+    finally:
+        server.stop()
 
 
 class Minio:

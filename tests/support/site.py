@@ -32,13 +32,13 @@ class Process:
         folder.mkdir(exist_ok=True)
         self.home, self.log = folder / "home", folder / "log"
         self.env = env | {"KEYRUN_HOME": str(self.home)}
-        self._command = [*KEYRUN, *map(str, args)]
+        self.command = [*KEYRUN, *map(str, args)]
         self.process = None
 
     def start(self):
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                self._command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                self.command, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         return self
 
