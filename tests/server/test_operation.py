@@ -17,7 +17,7 @@ from tests.support.cache import Cached, Identity
 from tests.support.cache_protocols import TURBO
 from tests.support.prepare import CHECKOUT
 from tests.support.repo import KEYRUN, Repo, clean_env, wait_until
-from tests.support.site import Site
+from tests.support.site import Server, Site
 
 BUILD = """
     task(name = "steady", run = "echo built; cp -r in out", inputs = ["in"], outputs = ["out"])
@@ -159,6 +159,16 @@ def test_a_wrong_setting_is_named(tmp_path, settings, said):
 
 def test_a_second_server_in_one_home_is_refused(single):
     assert "is running" in Repo(single.folder, single.servers[0].env).keyrun("serve", status=2).stderr
+
+
+def test_a_command_typed_right_after_serve_waits_for_it(tmp_path):
+    server = Server(tmp_path / "server", clean_env(tmp_path), {"worker": {"enabled": False}}).start()
+    try:
+        machine = Repo(tmp_path, server.env)
+        token = machine.json("token", "create", "--role", "owner")["token"]
+        assert machine.using(KEYRUN_SERVER=server.url, KEYRUN_TOKEN=token).json("repo", "list")["repositories"] == []
+    finally:
+        server.stop()
 
 
 def test_the_manuals_systemd_units_are_valid(tmp_path):

@@ -26,10 +26,9 @@ from keyrun.ci.expiry import tidy_this_machine
 from keyrun.ci.home import Home
 from keyrun.ci.hub import Hub
 from keyrun.ci.invitations import first_link
-from keyrun.model.errors import MachineError, UsageError
+from keyrun.model.errors import MachineError
 from keyrun.pools import chores as pool_chores
 from keyrun.source.repository import git_environment, run_git
-from keyrun.store.locks import FileLock
 from keyrun.worker.logs import log_as_json
 
 _OLDEST_GIT = (2, 38)
@@ -39,15 +38,12 @@ _STEP_S, _ABORT_S, _TIDY_S = 0.1, 5, 24 * 3600
 _log = logging.getLogger(__name__)
 
 
-def serve(listen: str | None, config_path: str | None, console: Callable[[Hub], Pages]) -> None:
-    home = Home(config_path)
+def serve(home: Home, listener: socket.socket, console: Callable[[Hub], Pages]) -> None:
     _check_git()
-    if not (only_one := FileLock.try_take(home.path("serve.lock"))):
-        raise UsageError("conflict", f"a server is running in {home.folder} already", "Give each its own KEYRUN_HOME.")
     log_as_json()
     gc.set_threshold(50_000)
     sys.setswitchinterval(0.001)  # each query of a request waits this long for a thread that is planning
-    with only_one, bind(listen or home.config.listen) as listener, Hub(home) as hub, ExitStack() as cleanup:
+    with Hub(home) as hub, ExitStack() as cleanup:
         _ = hub.vault, hub.blobs, hub.downloads  # a wrong key or bucket stops the start
         if address := hub.config.cache.grpc_listen:
             bind(address).close()  # and so does a port that is taken

@@ -7,6 +7,7 @@ from contextlib import suppress
 from keyrun.ci.config import Config, read_config
 from keyrun.model.errors import UsageError
 from keyrun.store.folders import make_state_folder, write_atomically
+from keyrun.store.locks import FileLock
 from keyrun.store.settings import read_settings
 
 _KEY_SIZE = 32
@@ -32,6 +33,13 @@ class Home:
     @property
     def database_url(self) -> str:
         return self.config.database or f"sqlite:///{self.path('records.db')}"
+
+    def occupy(self) -> FileLock:
+        """For the one server that may run here."""
+        if not (lock := FileLock.try_take(self.path("serve.lock"))):
+            hint = f"Use that one, at {self.url}, or give each its own KEYRUN_HOME."
+            raise UsageError("conflict", f"a server is running in {self.folder} already", hint)
+        return lock
 
     def remember_config(self) -> None:
         """So that commands on this machine, and the next start, find the same database."""

@@ -22,10 +22,16 @@ config_option = click.option(
 @config_option
 def serve(listen: str | None, config: str | None) -> None:
     """Run a team's CI: with no settings, on SQLite and this disk, with a worker of its own."""
-    from keyrun.api.serve import serve
-    from keyrun.console.served import ServedConsole
+    from keyrun.api.listening import bind
+    from keyrun.ci.home import Home
 
-    serve(listen, config, ServedConsole)
+    home = Home(config)
+    # The rest takes seconds to load. With the port open first, a command after `keyrun serve &` waits for it.
+    with home.occupy(), bind(listen or home.config.listen) as listener:
+        from keyrun.api.serve import serve
+        from keyrun.console.served import ServedConsole
+
+        serve(home, listener, ServedConsole)
 
 
 @keyrun.command()
