@@ -44,6 +44,13 @@ def test_rev_ignores_the_working_tree(origin):
         assert origin.error("run", f"--rev={rev}")["code"] == "unknown_revision"
 
 
+def test_a_branch_with_no_commit_is_told_to_make_one(origin):
+    origin.git("checkout", "-q", "--orphan", "new")
+    for args in (["replay"], ["plan", "--base", "main"]):
+        assert "no commit yet" in origin.error(*args)["hint"]
+    assert origin.error("plan", "--base", "nowhere")["code"] == "unknown_revision"
+
+
 def test_any_folder_of_the_repository_works(origin, tmp_path):
     key = origin.key()
     assert Repo(origin.path / "other", origin.env).key() == key

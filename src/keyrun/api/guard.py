@@ -117,7 +117,9 @@ class Guard:
             raise UsageError("too_many_requests", f"more than {rate} have been asked", f"Wait {wait_s} s.")
         if caller is None and not is_page and not _NEEDS_NO_TOKEN.fullmatch(scope["path"]):
             if token:
-                hint = "Use one of this server's; `keyrun token create` makes them."
+                hint = (
+                    "Ask an admin for one, or run `keyrun token create` in the server's KEYRUN_HOME, with no token set."
+                )
                 raise UsageError("unauthorized", "the token is unknown, revoked or expired", hint)
             hint = "Set KEYRUN_TOKEN, or send `Authorization: Bearer TOKEN`."
             raise UsageError("unauthorized", "this needs a token", hint)

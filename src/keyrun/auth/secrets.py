@@ -32,7 +32,8 @@ class Secrets:
     def set(self, binding: Binding, value: str) -> None:
         if len(value.encode()) not in SIZES or "\0" in value:
             message = "a secret is text of 4 bytes to 48 KiB, with no null character"
-            raise UsageError("bad_secret", message, "Encode anything else with base64.")
+            hint = "Give it on standard input, as in `< key.txt`. Encode one that is not text with base64."
+            raise UsageError("bad_secret", message, hint)
         self._db.execute(
             f"""INSERT INTO secrets VALUES (?, ?, ?, ?, ?, ?, ?)
                 ON CONFLICT ({_BINDING}) DO UPDATE SET sealed = excluded.sealed, updated_at = excluded.updated_at""",

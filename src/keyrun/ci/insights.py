@@ -129,7 +129,8 @@ def find_on_github(hub: Hub, caller: Caller, name: str | None) -> Repo:
     named = [r for r in known if r.name == name] or [r for r in known if (r.slug or "").lower() == (name or "").lower()]
     if named or (not name and len(known) == 1):
         return (named or known)[0]
-    hint = did_you_mean(name or "", [repo.name for repo in known], "Add it with `keyrun repo add --insights-only`.")
+    add_it = "Add it with `keyrun repo add NAME URL --insights-only --token-stdin`."
+    hint = did_you_mean(name or "", [repo.name for repo in known], add_it)
     problem = f'there is no GitHub repository "{name}"' if name else "there is no GitHub repository"
     if known and not name:
         problem, hint = "name a repository", f"There are: {', '.join(repo.name for repo in known[:20])}."

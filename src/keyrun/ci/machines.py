@@ -26,4 +26,6 @@ def source_for(hub: Hub, key: Caller, slug: str) -> str:
     if repo := next((repo for repo in on_github(hub, key) if (repo.slug or "").lower() == slug.lower()), None):
         return source_of(repo.api_url or "", slug)
     message = f"the server does not watch {slug}, or the health key is for other repositories"
-    raise UsageError("unknown_repository", message, "Add it with `keyrun repo add --insights-only`.")
+    raise UsageError(
+        "unknown_repository", message, "Add it with `keyrun repo add NAME URL --insights-only --token-stdin`."
+    )

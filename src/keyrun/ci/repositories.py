@@ -277,5 +277,6 @@ def located(hub: Hub, name: str, given: str, forge: SourceKind | None, token: st
         return repo._replace(forge=place.kind, api_url=place.api_url, slug=place.slug)
     if forge:
         problem = "it needs a token, or for GitHub an App" if place else "its address does not end in OWNER/NAME"
-        raise UsageError("bad_url", f"{url} cannot be used as a {forge} repository: {problem}", "See docs/server.md.")
+        hint = "Give --token-stdin, or run `keyrun github app`." if place else "Give the address that you clone."
+        raise UsageError("bad_url", f"{url} cannot be used as a {forge} repository: {problem}", hint)
     return repo

@@ -111,7 +111,8 @@ def find_runs(hub: Hub, caller: Caller, which: Which) -> list[RunRow]:
         return [find_run(hub, caller, which.run)]
     change = find_change(hub, caller, which)
     if not (runs := latest_runs(hub, change)):
-        raise UsageError("no_runs", f"no check runs on {change.ref}", "A protected branch runs the post_merge checks.")
+        hint = "Add a check(): a protected branch runs those with post_merge = True, and all else runs the others."
+        raise UsageError("no_runs", f"no check runs on {change.ref}", hint)
     return sorted(runs, key=lambda run: (_TELLING.index(run.status), run.request.kind != "check"))
 
 

@@ -46,7 +46,8 @@ def answer(kind: type[T], client: Client, started: object, observer: Observer, c
     """Of a culprit search or an audit."""
     run = follow(client, revive(ServerRunDetail, started), observer, cancel)
     if run.held:
-        error = KeyrunError("held", f"run {run.run} is held: {run.held.message}", "It goes on when the budget allows.")
+        hint = "It goes on when the budget allows. See `keyrun budget show`."
+        error = KeyrunError("held", f"run {run.run} is held: {run.held.message}", hint)
         error.exit_status = 4
         raise error
     if run.answer is None:

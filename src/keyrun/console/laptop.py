@@ -103,7 +103,7 @@ class _LaptopConsole(Console):
 
     def _sign_in(self, visit: TheVisit, link: Name = "") -> Response:
         if not (self._is_secret(link) or link in self._unused):
-            raise UsageError("unauthorized", "this is not the console's link", "")
+            raise UsageError("unauthorized", "this is not the console's link", "Open the one that it printed.")
         self._unused.discard(link)
         return self.cookie(visit.request).set(visit.go_to(""), self.secret, None)
 

@@ -45,7 +45,7 @@ class Visit:
     @property
     def caller(self) -> Caller:
         if self.who is None:
-            raise UsageError("unauthorized", "this needs you to sign in", "")
+            raise UsageError("unauthorized", "this needs you to sign in", "Sign in, and try again.")
         return self.who
 
     @cached_property

@@ -59,7 +59,7 @@ def exit_failure(outcome: Outcome, recipe: Recipe, kind: Kind, environment: Envi
     if outcome.exit_code == NOT_FOUND and environment.root.kind == "oci" and recipe.command[0] == "bash":
         return failed, "exit status 127: a command was not found; if the image has no bash, give a list of arguments"
     if outcome.exit_code == NOT_FOUND:
-        return (failed, "exit status 127: a command was not found; a task has only its root, toolchains and inputs")
+        return failed, "exit status 127: a command was not found; add it to the task's toolchains or inputs"
     if outcome.exit_code == NOT_EXECUTABLE:
         return failed, "exit status 126: a command could not be executed; check its executable bit in git"
     return failed, f"exit status {outcome.exit_code}"

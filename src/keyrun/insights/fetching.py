@@ -113,7 +113,7 @@ class Fetcher:
         if (allowance := self.actions.allowance) and allowance.left < allowance.whole * self._manners.reserve:
             minutes = math.ceil(allowance.renewed_in_s / 60)
             message = f"keyrun leaves the last {allowance.left} calls of GitHub's hourly rate limit to other uses"
-            raise ForgeError("forge_rate_limited", message, f"It is renewed in {minutes} min.", allowance.renewed_in_s)
+            raise ForgeError("forge_rate_limited", message, f"Try again in {minutes} min.", allowance.renewed_in_s)
 
     def _to_repeat(self, failed: list[tuple[T, BaseException]]) -> list[T]:
         limited = []

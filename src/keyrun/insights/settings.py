@@ -147,7 +147,6 @@ def with_machine(settings: CostSettings, name: str, changes: Mapping[str, Any] |
     if changes is not None:
         machines[name] = {**machines.get(name, {}), "name": name, **changes}
     elif not machines.pop(name, None):
-        raise UsageError(
-            "unknown_machine", f'there is no machine "{name}"', did_you_mean(name, machines, "See the settings.")
-        )
+        hint = did_you_mean(name, machines, "`keyrun runner settings` lists them.")
+        raise UsageError("unknown_machine", f'there is no machine "{name}"', hint)
     return checked(plain(settings) | {"machines": list(machines.values())})

@@ -223,9 +223,8 @@ class _Inquiry:
             task.source == "ran" and (name in names or task.status == "FAILED") for name, task in ended.items()
         )
         if broken := next((task for task in ended.values() if task.verdict == "machine"), None):
-            raise MachineError(
-                "machine", f'"{broken.task}" could not be run: {broken.message}', "Results so far are kept."
-            )
+            hint = "Mend that, and search again: results so far are kept."
+            raise MachineError("machine", f'"{broken.task}" could not be run: {broken.message}', hint)
         self._is_flaky |= any(ended[name].flaky for name in names)
         failed = {name: execution for name, task in ended.items() if (execution := self._failed(task))}
         self._consulted.update(f"{state}{execution.id}" for execution in failed.values())

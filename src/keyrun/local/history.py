@@ -72,7 +72,8 @@ def find_task(session: Session, name: str, run_id: str | None) -> tuple[RunRecor
             hint = f'Name one, such as "{next(failed, shards[0])}".'
             raise UsageError("unknown_task", f'task "{name}" ran in shards', hint)
         if run.status in UNFINISHED:
-            raise UsageError("unknown_task", f'no task "{name}" has ended in run {run.id}', "It is still running.")
+            hint = "The run is still going. Ask again when the task has ended."
+            raise UsageError("unknown_task", f'no task "{name}" has ended in run {run.id}', hint)
         hint = did_you_mean(name, tasks, f"Run it first, or see that run's tasks with `keyrun runs show {run.id}`.")
         raise UsageError("unknown_task", f'run {run.id} has no task "{name}"', hint)
     return run, task

@@ -106,7 +106,7 @@ class _Service:
             self._stopping.wait(5)  # its job was canceled on the way
         elif not turn.has_job and outcome.ending != "canceled":
             message = f"GitHub's runner ended with status {outcome.exit_code} before it had a job"
-            raise MachineError("runner_failed", message, "Its own words are above.")
+            raise MachineError("runner_failed", message, "Mend what it reports above, and start the service again.")
 
     def _retire_in_time(self, registration: Registration, turn: "_Turn") -> None:
         """GitHub is asked first, for only it knows that no job is on its way."""

@@ -29,7 +29,8 @@ class Client:
         self.url = self.url if "://" in self.url else f"http://{self.url}"
         token = token.strip()
         if not re.fullmatch(r"[!-~]+", token):
-            raise UsageError("no_token", "KEYRUN_TOKEN is not set to a token", "Make one with `keyrun token create`.")
+            hint = "Ask an admin for one, or run `keyrun token create --role ROLE` on the server's machine."
+            raise UsageError("no_token", "KEYRUN_TOKEN is not set to a token", hint)
         try:
             address = httpx.URL(self.url + API)
         except httpx.InvalidURL as error:
@@ -45,7 +46,10 @@ class Client:
     @classmethod
     def from_environment(cls) -> Self:
         if not (url := os.environ.get("KEYRUN_SERVER")):
-            hint = "Set KEYRUN_SERVER to its address, such as http://127.0.0.1:8470, and KEYRUN_TOKEN to a token."
+            hint = (
+                "Set KEYRUN_SERVER to its address, such as http://127.0.0.1:8470, and KEYRUN_TOKEN to a token. "
+                "`keyrun serve` starts one."
+            )
             raise UsageError("no_server", "this needs a server", hint)
         return cls(url, os.environ.get("KEYRUN_TOKEN", ""))
 

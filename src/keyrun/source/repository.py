@@ -14,6 +14,8 @@ _SETTINGS = {"GIT_NO_REPLACE_OBJECTS": "1", "GIT_OPTIONAL_LOCKS": "0", "GIT_TERM
 # Git sets these for hooks, where they would follow us into other repositories.
 _LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 
+_COMMIT_FIRST = "This branch has no commit yet. Make one first."
+
 
 class GitFailed(MachineError):
     def __init__(self, command: str, stderr: bytes) -> None:
@@ -85,11 +87,15 @@ class Repository:
         if commit := self.find_commit(rev):
             return commit
         hint = "Check the spelling, or fetch it. A shallow clone needs `git fetch --unshallow`."
+        if rev.startswith("HEAD") and not self.find_commit("HEAD"):
+            hint = _COMMIT_FIRST
         raise UsageError("unknown_revision", f'"{rev}" is not a commit in this repository', hint)
 
     def merge_base(self, base: str, commit: GitId | None) -> GitId:
-        found = self.git("merge-base", self.commit(base), commit, ok=(0, 1)) if commit else b""
-        if not found:
+        other = self.commit(base)
+        if not commit:
+            raise UsageError("no_merge_base", f'there is no commit to compare with "{base}"', _COMMIT_FIRST)
+        if not (found := self.git("merge-base", other, commit, ok=(0, 1))):
             shallow = os.path.exists(os.path.join(self.common_dir, "shallow"))
             hint = "This clone is shallow: run `git fetch --unshallow`." if shallow else "Name a related commit."
             raise UsageError("no_merge_base", f'"{base}" shares no history with the planned commit', hint)

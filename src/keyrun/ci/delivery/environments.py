@@ -111,8 +111,8 @@ def _check(repo: Repo, environment: Environment) -> None:
     settings = environment.settings
     analyses = [each for each in (settings.canary_task, settings.canary_query) if each]
     problems = {
-        "it needs a registry and a file": not (settings.registry and settings.file),
-        "production needs at least one approval": settings.is_production and not settings.approvals,
+        "it needs a registry and a file: give --registry and --file": not (settings.registry and settings.file),
+        "production needs at least one approval: give --approvals": settings.is_production and not settings.approvals,
         "production needs a canary: give --canary-file": settings.is_production and not settings.canary_file,
         "a canary is a --canary-file with either --canary-task or --canary-query": len(analyses)
         != bool(settings.canary_file),
@@ -128,7 +128,7 @@ def _check(repo: Repo, environment: Environment) -> None:
     except ValueError as error:
         problems[str(error)] = True
     if problem := next((text for text, applies in problems.items() if applies), None):
-        raise UsageError("usage", problem, "See docs/delivery.md.")
+        raise UsageError("usage", problem, "`keyrun environment set --help` lists the options.")
 
 
 def _reached(hub: Hub, environment: Environment) -> Environment:

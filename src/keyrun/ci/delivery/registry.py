@@ -56,9 +56,8 @@ class Registry:
         if not is_there:
             self._push(layout, f"{artifact.image}:keyrun-{artifact.digest[7:19]}")
             if not self.has(artifact):
-                raise MachineError(
-                    "registry_failed", f"{self._host} does not serve {artifact.reference} as it was pushed", ""
-                )
+                message = f"{self._host} does not serve {artifact.reference} as it was pushed"
+                raise MachineError("registry_failed", message, "Check that the login may pull, as well as push.")
 
     def attestations(self, artifact: Artifact) -> list[bytes]:
         layout = self._attested(artifact)

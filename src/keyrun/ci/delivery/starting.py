@@ -99,7 +99,8 @@ def _verified(hub: Hub, repo: Repo, branch: str, rev: str | None) -> Change:
     elif own and own[-1].tier != "protected":
         lack = f"its results are of the {own[-1].tier} tier, and only protected ones count"
     if lack or not change:
-        raise UsageError("conflict", f"{commit[:12]} is not verified: {lack}", "Only a verified commit is delivered.")
+        hint = "Name a verified commit, as `keyrun verified show` does, or leave out --rev."
+        raise UsageError("conflict", f"{commit[:12]} is not verified: {lack}", hint)
     return change
 
 
