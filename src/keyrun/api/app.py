@@ -60,7 +60,7 @@ def make_app(hub: Hub, own_url: str, pages: Pages) -> FastAPI:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(mcp.stop)
             if address := hub.config.cache.grpc_listen:
-                from keyrun.cache.protocols import reapi
+                from keyrun.cache import reapi
 
                 await stack.enter_async_context(reapi.listening(address, hub.cache_front.identify))
             yield

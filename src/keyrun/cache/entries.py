@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from keyrun.cache.catalog import protocol_named
 from keyrun.model.errors import UsageError
 from keyrun.model.ids import Digest
 
@@ -13,14 +14,10 @@ PREDICATE_TYPE = "urn:keyrun:cache-entry:v1"
 PART = "part"
 """The protocol of an unfinished upload's pieces."""
 
-UNCHANGING = ("actions", "nx")
-"""The protocols in which a key keeps its first bytes."""
 
 MAX_KEY, MAX_HEADERS = 1024, 2048
 _KEY = re.compile(f"[^\\x00-\\x1f\\x7f\\ud800-\\udfff]{{1,{MAX_KEY}}}")
 _HEADER = re.compile(r"[a-z][a-z0-9-]*: [ -~]*")
-_OWN_HEADERS = {"turbo": "x-artifact-.+", "oci": "content-type", "gocache": "output|time"}
-_NAMED_BY_CONTENT = {"bazel": ("cas/",), "oci": ("blobs/", "manifests/")}
 
 
 class Entry(NamedTuple):
@@ -60,14 +57,14 @@ def check_key(key: str) -> None:
 
 
 def check_content(protocol: str, key: str, digest: str, announced: str | None = None) -> None:
-    named = key.partition("/")[2] if key.startswith(_NAMED_BY_CONTENT.get(protocol, ())) else digest
+    named = key.partition("/")[2] if key.startswith(protocol_named(protocol).named_by_content) else digest
     if named != digest or announced not in (None, digest):
         raise UsageError("bad_digest", "the bytes are not what their digest names", "Send them again.")
 
 
 def check_headers(protocol: str, headers: Mapping[str, str]) -> None:
     """They are sent to readers, from the console's origin."""
-    if not all(re.fullmatch(_OWN_HEADERS.get(protocol, ""), name) for name in headers):
+    if not all(re.fullmatch(protocol_named(protocol).headers, name) for name in headers):
         raise bad_request(f"{protocol} keeps no such header with an entry")
 
 

@@ -1,46 +1,29 @@
-"""Which protocol answers a path, and how each wants to hear a refusal."""
+"""Which protocol answers a path, or words a refusal."""
 
 import logging
-import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from keyrun.cache.calls import Call, no_route
+from keyrun.cache.catalog import as_json, declared
 from keyrun.cache.core import Cache
-from keyrun.cache.protocols import actions, bazel, gradle, nx, oci, packages, turbo, webdav
 from keyrun.model.errors import KeyrunError, MachineError
-from keyrun.model.plain import plain_error
 
-Handler = Callable[[Call, Cache, str], Awaitable[None]]
-
-PREFIXES = ("/cache/", "/twirp/", "/v2/")
-WITH_LINKS = ("/cache/actions/", "/cache/npm/", "/cache/pypi/", "/twirp/")
-_HANDLERS: dict[str, Handler] = {
-    "turbo": turbo.serve,
-    "nx": nx.serve,
-    "bazel": bazel.serve,
-    "gradle": gradle.serve,
-    "webdav": webdav.serve,
-    "actions": actions.serve,
-    "go": packages.serve_go,
-    "npm": packages.serve_npm,
-    "pypi": packages.serve_pypi,
-}
+_ROUTES = {route.prefix: route for protocol in declared().values() for route in protocol.routes}
+PREFIXES = tuple(sorted({f"/{prefix.split('/')[1]}/" for prefix in _ROUTES}))
+WITH_LINKS = tuple(prefix for prefix, route in _ROUTES.items() if route.has_links)
 _STATUSES = {"unauthorized": 401, "forbidden": 403, "conflict": 409, "too_large": 413, "upstream_failed": 502}
-_OCI_CODES = {401: "UNAUTHORIZED", 403: "DENIED", 404: "NAME_UNKNOWN", 413: "SIZE_INVALID"}
 
 _log = logging.getLogger(__name__)
 
 
 def serve(call: Call, cache: Cache, path: str) -> Awaitable[None]:
     _, first, rest = path.split("/", 2)
-    if first == "v2":
-        return oci.serve(call, cache, rest)
-    if first == "twirp":
-        return actions.serve_twirp(call, cache, rest)
-    name, _, rest = rest.partition("/")
-    if name not in _HANDLERS:
+    if first == "cache":
+        name, _, rest = rest.partition("/")
+        first = f"cache/{name}"
+    if not (route := _ROUTES.get(f"/{first}/")):
         raise no_route()
-    return _HANDLERS[name](call, cache, rest)
+    return route.serve(call, cache, rest)
 
 
 async def refuse(call: Call, path: str, error: Exception) -> None:
@@ -54,16 +37,8 @@ async def refuse(call: Call, path: str, error: Exception) -> None:
     status = 503 if isinstance(error, MachineError) else 404 if error.code.startswith("unknown_") else 400
     status = _STATUSES.get(error.code, status)
     headers = {"www-authenticate": 'Basic realm="keyrun"'} if status == 401 else {}
-    if path.startswith("/v2/"):
-        code = "DIGEST_INVALID" if error.code == "bad_digest" else _OCI_CODES.get(status, "UNSUPPORTED")
-        await call.answer_json({"errors": [{"code": code, "message": error.message}]}, status, headers)
-    elif path.startswith("/twirp/"):
-        await call.answer_json({"code": error.code, "msg": error.message}, status, headers)
-    elif path.startswith("/cache/actions/"):  # as its clients read one
-        kind = "ArtifactCacheItemAlreadyExistsException" if status == 409 else error.code
-        await call.answer_json(plain_error(error) | {"message": error.message, "typeKey": kind}, status, headers)
-    elif re.match("/cache/(nx|go|pypi)/", path):  # these show a body to their user only if it is text
-        text = f"{error.message}\n".encode(errors="replace")
-        await call.answer(status, text, headers | {"content-type": "text/plain"})
+    refusal = next((route.refusal for prefix, route in _ROUTES.items() if path.startswith(prefix)), as_json)
+    if isinstance(body := refusal(error, status), str):
+        await call.answer(status, body.encode(errors="replace"), headers | {"content-type": "text/plain"})
     else:
-        await call.answer_json(plain_error(error), status, headers)
+        await call.answer_json(body, status, headers)

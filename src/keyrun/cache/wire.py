@@ -5,7 +5,6 @@ ENTRY, TIER, PROGRESS, HEADERS = "x-keyrun-entry", "x-keyrun-tier", "x-keyrun-pr
 PATIENCE_S = 0.7
 """After this long the server answers 202, and is asked again. So silence always means an outage."""
 MAX_KEYS, MAX_RESTORES, PURGED_PAGE = 1000, 1000, 5000
-BUILD_PROTOCOLS = ("actions", "bazel", "gocache", "gradle", "nx", "oci", "turbo", "webdav")
 DOWNLOAD_PROTOCOLS = ("go", "image", "npm", "pypi")
 
 

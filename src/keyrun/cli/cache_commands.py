@@ -8,6 +8,8 @@ from urllib.parse import quote
 import click
 
 from keyrun.cache import values
+from keyrun.cache.catalog import build_tools
+from keyrun.cache.gateway.package_wiring import PACKAGE_MANAGERS
 from keyrun.cli import cache_text
 from keyrun.cli.commands import cache
 from keyrun.cli.options import json_option, seconds
@@ -20,21 +22,7 @@ if TYPE_CHECKING:
     from keyrun.ci.hub import Hub
 
 _CLASSES = click.Choice(["protected", "pull-request", "fork", "release"])
-TOOLS = (
-    "actions",
-    "bazel",
-    "ccache",
-    "containers",
-    "go",
-    "gocache",
-    "gradle",
-    "npm",
-    "nx",
-    "pip",
-    "sccache",
-    "turbo",
-    "uv",
-)
+TOOLS = sorted(build_tools() | PACKAGE_MANAGERS)
 _writer_option = click.option(
     "--writer", required=True, metavar="WRITER", help="As `cache token` and `cache stats` name it."
 )

@@ -94,7 +94,7 @@ class Declarations:
         self._discovers = True
         with _about("discover()", at):
             for ecosystem in only:
-                values.one_of("only", ecosystem, list(ECOSYSTEMS))
+                values.one_of("only", ecosystem, ECOSYSTEMS)
             for exclude in excludes:
                 values.repository_path(exclude)
 

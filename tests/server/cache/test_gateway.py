@@ -7,8 +7,6 @@ import sys
 
 import pytest
 
-from keyrun.cache.gateway import running
-from keyrun.cli.cache_commands import TOOLS
 from tests.support.cache import FAULTS, Identity, failing
 from tests.support.cache_protocols import PROTOCOLS, TURBO, send
 from tests.support.repo import KEYRUN, Repo, clean_env, wait_until
@@ -122,7 +120,3 @@ def test_it_changes_no_file_of_the_users_and_keeps_their_settings(repo):
         assert not {"npm_config_proxy", "HTTPS_PROXY", "https_proxy", "UV_INDEX_URL"} & job.env.keys()
     assert job.said == "keyrun: npm does not use the cache: it has a proxy or an authority of its own in .npmrc\n"
     assert {path: path.is_file() and path.read_bytes() for path in home.rglob("*")} == before
-
-
-def test_without_offers_just_the_tools_that_are_wired():
-    assert sorted(TOOLS) == sorted(running.BUILD_TOOLS | running.PACKAGE_MANAGERS)

@@ -4,13 +4,13 @@ import os
 import re
 import ssl
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from urllib.request import getproxies_environment
 
 import certifi
 
-from keyrun.cache.gateway.wiring import Env, Gateway, Unwired
+from keyrun.cache.gateway.wiring import Env, Gateway, Unwired, Wire
 from keyrun.egress.settings.common import config_home, read_text, system_configs
 from keyrun.egress.settings.go import go_options, proxies
 from keyrun.egress.settings.npm import npm_options
@@ -85,7 +85,7 @@ def uv(gateway: Gateway) -> Env:
     return env
 
 
-PACKAGE_MANAGERS: dict[str, Callable[[Gateway], Env]] = {wire.__name__: wire for wire in (go, npm, pip, uv)}
+PACKAGE_MANAGERS: dict[str, Wire] = {wire.__name__: wire for wire in (go, npm, pip, uv)}
 
 
 def npm_proxy(proxy: str) -> Env:

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 import httpx
 import uvloop
 
+from keyrun.cache.catalog import build_tools
 from keyrun.cache.gateway.identity import HELD
 from keyrun.cache.gateway.link import Link
 from keyrun.cache.gateway.package_wiring import PACKAGE_MANAGERS
 from keyrun.cache.gateway.serving import Serving
-from keyrun.cache.gateway.wiring import BUILD_TOOLS, SCCACHE_SOCKET, Env, Gateway, Unwired, addresses
+from keyrun.cache.gateway.wiring import Env, Gateway, Unwired, addresses
+from keyrun.cache.protocols.webdav import SCCACHE_SOCKET
 from keyrun.cache.rule import TokenClass
 from keyrun.egress.messages import BadSetting
 from keyrun.model.errors import MachineError, UsageError
@@ -95,7 +97,7 @@ def _asked(workdir: str, options: Options) -> dict[str, object]:
 
 def _wired(gateway: Gateway, without: Collection[str], warn: Callable[[str], None]) -> Env:
     env = addresses(gateway)
-    for tool, wire in (BUILD_TOOLS | PACKAGE_MANAGERS).items():
+    for tool, wire in (build_tools() | PACKAGE_MANAGERS).items():
         try:
             env |= {} if tool in without else wire(gateway)
         except (Unwired, BadSetting, OSError) as error:

@@ -19,7 +19,7 @@ from keyrun.cache.core import Cache
 from keyrun.cache.gateway.connection import Connection
 from keyrun.cache.gateway.link import Link, damaged
 from keyrun.cache.gateway.view import JobView, Watcher
-from keyrun.cache.gateway.wiring import GO_SOCKET, Gateway
+from keyrun.cache.gateway.wiring import Gateway
 from keyrun.cache.protocols import gocacheprog
 from keyrun.cache.tokens import new_token
 from keyrun.cache.transport import Http
@@ -79,12 +79,12 @@ class Serving:
         work = self._http.serve([listener]), self._connection.maintain(), view.uploads.keep_trying()
         self._tasks = list(map(asyncio.create_task, work))
         converse = partial(gocacheprog.converse, view, self._go_fallback)
-        self._go = await asyncio.start_unix_server(converse, os.path.join(folder, GO_SOCKET))
+        self._go = await asyncio.start_unix_server(converse, os.path.join(folder, gocacheprog.GO_SOCKET))
         self._lasting.callback(self._go.close)
         address, state = f"127.0.0.1:{listener.getsockname()[1]}", self._store.settings.home
         gateway = Gateway(address, self._secret, self._token, folder, state, view.upstreams, workdir, bool(session))
         if with_grpc:
-            from keyrun.cache.protocols import reapi
+            from keyrun.cache import reapi
 
             port = await self._listeners.enter_async_context(reapi.listening("127.0.0.1:0", self._identify))
             gateway = gateway._replace(grpc_port=port)

@@ -8,12 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from keyrun.cache.calls import Call, no_route, text_of, texts_of
+from keyrun.cache.catalog import Protocol, Route
 from keyrun.cache.core import MAX_PARTS, Cache
 from keyrun.cache.entries import bad_request, check_key
+from keyrun.cache.gateway.wiring import Env, Gateway
 from keyrun.cache.incoming import at_once, too_large
-from keyrun.cache.protocols.plain import read
-from keyrun.model.errors import UsageError
+from keyrun.cache.reading import read
+from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.ids import digest_of
+from keyrun.model.plain import plain_error
 
 PROTOCOL = "actions"
 
@@ -167,3 +170,24 @@ def _taken() -> UsageError:
 
 def _incomplete() -> UsageError:
     return bad_request("the upload is not whole, or not of the size that was announced")
+
+
+def actions(gateway: Gateway) -> Env:
+    root = f"http://{gateway.address}/"
+    return {
+        "ACTIONS_CACHE_URL": f"{root}cache/actions/",
+        "ACTIONS_RESULTS_URL": root,
+        "ACTIONS_RUNTIME_TOKEN": gateway.token,
+    }
+
+
+def _refusal(error: KeyrunError, status: int) -> object:
+    kind = "ArtifactCacheItemAlreadyExistsException" if status == 409 else error.code
+    return plain_error(error) | {"message": error.message, "typeKey": kind}
+
+
+_ROUTES = [
+    Route("/cache/actions/", serve, _refusal, has_links=True),
+    Route("/twirp/", serve_twirp, lambda error, _: {"code": error.code, "msg": error.message}, has_links=True),
+]
+PROTOCOLS = [Protocol(PROTOCOL, _ROUTES, [actions], is_unchanging=True)]

@@ -1,10 +1,13 @@
 """Bazel's remote cache over HTTP. Its entries are the ones that REAPI reads and writes."""
 
+import os
 import re
 
 from keyrun.cache.calls import BYTES, Call, no_route
+from keyrun.cache.catalog import Protocol, Route
 from keyrun.cache.core import Cache, Found
-from keyrun.cache.protocols.plain import read
+from keyrun.cache.gateway.wiring import Env, Gateway
+from keyrun.cache.reading import read
 from keyrun.model.ids import digest_of
 from keyrun.model.units import MIB
 
@@ -59,3 +62,22 @@ async def _is_whole(cache: Cache, data: bytes) -> bool:
         return True  # ccache's "bazel" layout keeps its own format there
     keys = {f"cas/{digest.hash}" for digest in digests if digest.size_bytes}
     return not keys or len(await cache.find(PROTOCOL, sorted(keys))) == len(keys)
+
+
+def bazel(gateway: Gateway) -> Env:
+    return {
+        "BAZELRC": ",".join(
+            filter(None, [os.environ.get("BAZELRC"), gateway.write("bazelrc", bazel_settings(gateway))])
+        )
+    }
+
+
+def bazel_settings(gateway: Gateway) -> str:
+    cache = f"grpc://127.0.0.1:{gateway.grpc_port}" if gateway.grpc_port else f"http://{gateway.address}/cache/bazel"
+    flags = (
+        f"--remote_cache={cache} --remote_header='authorization=Bearer {gateway.token}' --noremote_cache_compression"
+    )
+    return f"build {flags}\n"
+
+
+PROTOCOLS = [Protocol(PROTOCOL, [Route("/cache/bazel/", serve)], [bazel], named_by_content=("cas/",))]

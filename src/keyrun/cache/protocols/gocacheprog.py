@@ -3,19 +3,23 @@
 import asyncio
 import json
 import os
+import sys
 import time
 from base64 import b64decode, b64encode
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
+from keyrun.cache.catalog import Protocol
 from keyrun.cache.core import Cache
+from keyrun.cache.gateway.wiring import Env, Gateway
 from keyrun.model.errors import KeyrunError
 
 PROTOCOL = "gocache"
 
 _PIECE = 4 << 16
 """Of base64, and so a multiple of four."""
+GO_SOCKET = "go"
 
 
 async def converse(
@@ -92,3 +96,14 @@ async def _body(reader: asyncio.StreamReader, size: int) -> AsyncIterator[bytes]
         for start in range(0, length := (size + 2) // 3 * 4, _PIECE):
             yield b64decode(await reader.readexactly(min(_PIECE, length - start)))
         await reader.readexactly(1)
+
+
+def gocache(gateway: Gateway) -> Env:
+    if not gateway.has_session:
+        return {}  # it would only lose its own cache on this disk
+    relay = os.path.join(os.path.dirname(os.path.dirname(__file__)), "gateway", "go_relay.py")
+    words = sys.executable, "-I", "-S", relay, os.path.join(gateway.folder, GO_SOCKET)
+    return {"GOCACHEPROG": " ".join(f'"{word}"' if "'" in word else f"'{word}'" for word in words)}
+
+
+PROTOCOLS = [Protocol(PROTOCOL, tools=[gocache], headers="output|time")]

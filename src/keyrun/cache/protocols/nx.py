@@ -3,8 +3,10 @@
 import re
 
 from keyrun.cache.calls import Call, no_route
+from keyrun.cache.catalog import Protocol, Route, as_text
 from keyrun.cache.core import Cache
-from keyrun.cache.protocols.plain import read
+from keyrun.cache.gateway.wiring import Env, Gateway
+from keyrun.cache.reading import read
 from keyrun.model.errors import KeyrunError
 
 _ENTRY = re.compile(r"v1/cache/([\w.-]{1,200})", re.ASCII)
@@ -21,3 +23,11 @@ async def serve(call: Call, cache: Cache, path: str) -> None:
     except KeyrunError as error:
         return await call.answer(403, error.message.encode(), {"content-type": "text/plain"})
     return await call.answer(200 if is_new else 409)
+
+
+def nx(gateway: Gateway) -> Env:
+    name = "NX_SELF_HOSTED_REMOTE_CACHE_"
+    return {f"{name}SERVER": f"http://{gateway.address}/cache/nx", f"{name}ACCESS_TOKEN": gateway.token}
+
+
+PROTOCOLS = [Protocol("nx", [Route("/cache/nx/", serve, as_text)], [nx], wires_pools=True, is_unchanging=True)]

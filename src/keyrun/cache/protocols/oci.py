@@ -1,15 +1,23 @@
 """An OCI registry for build caches, and a pull-through mirror of other registries."""
 
 import json
+import os
 import re
 import secrets
+import tomllib
 from contextlib import suppress
+from typing import Any
+
+import tomli_w
 
 from keyrun.cache.calls import BYTES, MAX_DOCUMENT, Call, no_route
+from keyrun.cache.catalog import Protocol, Route
 from keyrun.cache.core import Cache, Found
 from keyrun.cache.entries import Entry, bad_request
+from keyrun.cache.gateway.wiring import Env, Gateway, Unwired
 from keyrun.cache.incoming import at_once
-from keyrun.model.errors import UsageError
+from keyrun.egress.settings.common import config_home, read_text
+from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.ids import digest_of
 
 PROTOCOL, MIRROR = "oci", "image"
@@ -19,6 +27,7 @@ NAME = r"[a-z0-9]+(?:(?:[._/]|__|-+)[a-z0-9]+)*"
 _OBJECT = re.compile(rf"({NAME})/(blobs|manifests)/({REFERENCE})", re.ASCII)
 _UPLOAD = re.compile(rf"({NAME})/blobs/uploads/?([0-9a-f]{{32}})?")
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+_CODES = {401: "UNAUTHORIZED", 403: "DENIED", 404: "NAME_UNKNOWN", 413: "SIZE_INVALID"}
 
 
 async def serve(call: Call, cache: Cache, path: str) -> None:
@@ -146,3 +155,49 @@ def _blob(digest: str) -> str:
     if not re.fullmatch("sha256:[0-9a-f]{64}", digest):
         raise UsageError("bad_digest", "a digest is sha256: and 64 hexadecimal digits", "Send that.")
     return f"blobs/{digest[7:]}"
+
+
+def containers(gateway: Gateway) -> Env:
+    """For buildah and podman. They turn to the registry itself if its mirror fails."""
+    paths = (
+        os.environ.get("CONTAINERS_REGISTRIES_CONF"),
+        config_home("containers/registries.conf"),
+        "/etc/containers/registries.conf",
+    )
+    try:
+        settings = tomllib.loads(next((read_text(path) for path in paths if path and os.path.exists(path)), ""))
+        if "registries" in settings:
+            raise Unwired("registries.conf is in its first format, which has no mirrors")
+        text = with_mirrors(settings, gateway)
+    except (tomllib.TOMLDecodeError, AttributeError, TypeError):
+        raise Unwired("registries.conf cannot be read") from None
+    return {"CONTAINERS_REGISTRIES_CONF": gateway.write("registries.conf", text)}
+
+
+def with_mirrors(settings: dict[str, Any], gateway: Gateway) -> str:
+    listed = settings.setdefault("registry", [])
+    for name in (each.name for each in gateway.upstreams if each.name):
+        if not (known := next((each for each in listed if each.get("prefix", each.get("location")) == name), None)):
+            listed.append(known := {"location": name})
+        known["mirror"] = [
+            {"location": f"{gateway.address}/{gateway.secret}/{name}", "insecure": True},
+            *known.get("mirror", []),
+        ]
+    listed.append({"location": gateway.address, "insecure": True})
+    return tomli_w.dumps(settings)
+
+
+def _refusal(error: KeyrunError, status: int) -> object:
+    code = "DIGEST_INVALID" if error.code == "bad_digest" else _CODES.get(status, "UNSUPPORTED")
+    return {"errors": [{"code": code, "message": error.message}]}
+
+
+PROTOCOLS = [
+    Protocol(
+        PROTOCOL,
+        [Route("/v2/", serve, _refusal)],
+        [containers],
+        headers="content-type",
+        named_by_content=("blobs/", "manifests/"),
+    )
+]

@@ -3,8 +3,10 @@
 import re
 
 from keyrun.cache.calls import Call, no_route
+from keyrun.cache.catalog import Protocol, Route
 from keyrun.cache.core import Cache
-from keyrun.cache.protocols.plain import read
+from keyrun.cache.gateway.wiring import Env, Gateway
+from keyrun.cache.reading import read
 
 _ARTIFACT = re.compile(r"v8/artifacts/([\w.-]{1,200})", re.ASCII)
 
@@ -21,3 +23,10 @@ async def serve(call: Call, cache: Cache, path: str) -> None:
         await call.answer_json({"urls": [key]})
     else:
         await read(call, cache, "turbo", key)
+
+
+def turbo(gateway: Gateway) -> Env:
+    return {"TURBO_API": f"http://{gateway.address}/cache/turbo", "TURBO_TOKEN": gateway.token, "TURBO_TEAM": "keyrun"}
+
+
+PROTOCOLS = [Protocol("turbo", [Route("/cache/turbo/", serve)], [turbo], wires_pools=True, headers="x-artifact-.+")]

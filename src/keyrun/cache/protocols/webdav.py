@@ -1,18 +1,22 @@
 """As much of WebDAV as sccache needs. ccache needs only its GET, HEAD and PUT."""
 
+import os
 from email.utils import formatdate
 from html import escape
 from urllib.parse import quote
 
 from keyrun.cache.calls import Call
+from keyrun.cache.catalog import Protocol, Route
 from keyrun.cache.core import Cache
-from keyrun.cache.protocols.plain import read
+from keyrun.cache.gateway.wiring import Env, Gateway
+from keyrun.cache.reading import read
 
 _FOLDER = """<?xml version="1.0" encoding="utf-8"?>
 <D:multistatus xmlns:D="DAV:"><D:response><D:href>{}</D:href><D:propstat><D:prop>
 <D:resourcetype><D:collection/></D:resourcetype><D:getlastmodified>{}</D:getlastmodified>
 </D:prop><D:status>HTTP/1.1 200 OK</D:status></D:propstat></D:response></D:multistatus>"""
 _PROBE = ".sccache_check"
+SCCACHE_SOCKET = "sccache"
 
 
 async def serve(call: Call, cache: Cache, path: str) -> None:
@@ -30,3 +34,21 @@ async def serve(call: Call, cache: Cache, path: str) -> None:
         await call.answer(201)
     else:
         await read(call, cache, "webdav", path)
+
+
+def sccache(gateway: Gateway) -> Env:
+    """With a daemon of its own: one that is running already keeps the settings that it started with."""
+    if not gateway.has_session:
+        return {}  # it would only lose its own cache on this disk
+    webdav = {
+        "SCCACHE_WEBDAV_ENDPOINT": f"http://{gateway.address}/cache/webdav",
+        "SCCACHE_WEBDAV_TOKEN": gateway.token,
+    }
+    return webdav | {"SCCACHE_SERVER_UDS": os.path.join(gateway.folder, SCCACHE_SOCKET)}
+
+
+def ccache(gateway: Gateway) -> Env:
+    return {"CCACHE_REMOTE_STORAGE": f"http://{gateway.address}/cache/webdav|bearer-token={gateway.token}"}
+
+
+PROTOCOLS = [Protocol("webdav", [Route("/cache/webdav/", serve)], [ccache, sccache], wires_pools=True)]

@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 from keyrun.cache import wire
 from keyrun.cache.calls import BYTES, Call, no_route, text_of, texts_of
+from keyrun.cache.catalog import build_protocols
 from keyrun.cache.core import Found
 from keyrun.cache.entries import Entry, Tier, bad_request, is_key
 from keyrun.cache.server import sessions
@@ -116,7 +117,8 @@ def _described(view: View, entry: Entry) -> str:
     return json.dumps(entry._replace(space=view.grant.destination or "") if is_own else entry)
 
 
-def _protocol(sent: Mapping[str, Any], known: tuple[str, ...] = wire.BUILD_PROTOCOLS) -> str:
+def _protocol(sent: Mapping[str, Any], known: tuple[str, ...] = ()) -> str:
+    known = known or build_protocols()
     if (protocol := text_of(sent, "protocol")) not in known:
         raise bad_request(f"protocol must be one of {', '.join(known)}")
     return protocol
@@ -129,7 +131,7 @@ def _is_amount(value: object) -> bool:
 def _is_restore(row: object) -> bool:
     match row:
         case [str(protocol), str(key), str(tier), int(), int(), int() | float()] if all(map(_is_amount, row[3:])):
-            is_known = protocol in wire.BUILD_PROTOCOLS + wire.DOWNLOAD_PROTOCOLS and tier in (*get_args(Tier), MISS)
+            is_known = protocol in build_protocols() + wire.DOWNLOAD_PROTOCOLS and tier in (*get_args(Tier), MISS)
             return is_known and (not key or is_key(key))
     return False
 

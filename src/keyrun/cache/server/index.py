@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from keyrun.cache.entries import UNCHANGING, Entry
+from keyrun.cache.catalog import declared
+from keyrun.cache.entries import Entry
 from keyrun.cache.rule import Space
 from keyrun.cache.server.quotas import OVERHEAD, Quotas
 from keyrun.db.protocol import batches, marks
@@ -72,12 +73,13 @@ class Index:
             return True, removed + self.evict(entry.space)
 
     def publish(self, pending: str, shared: str) -> list[Removed]:
+        unchanging = [name for name, protocol in declared().items() if protocol.is_unchanging]
         with self._db.transaction():
             # As in `add`, an entry stays with its first writer if it cannot change or would not.
             stays = f"""SELECT 1 FROM cache_entries old WHERE old.space = ? AND old.protocol = cache_entries.protocol
-                        AND old.key = cache_entries.key AND (old.protocol IN ({marks(UNCHANGING)})
+                        AND old.key = cache_entries.key AND (old.protocol IN ({marks(unchanging)})
                         OR (old.digest = cache_entries.digest AND old.headers = cache_entries.headers))"""
-            removed = self.remove(f"space = ? AND EXISTS ({stays})", pending, shared, *UNCHANGING)
+            removed = self.remove(f"space = ? AND EXISTS ({stays})", pending, shared, *unchanging)
             same_key = "(protocol, key) IN (SELECT protocol, key FROM cache_entries WHERE space = ?)"
             removed += self.remove(f"space = ? AND {same_key}", shared, pending)
             query = "UPDATE cache_entries SET space = ?1, used_at = ?2 WHERE space = ?3 RETURNING size"

@@ -21,7 +21,7 @@ class Toolchains(NamedTuple):
 
 class Call(NamedTuple):
     library: str
-    """Such as "go:v1"."""
+    """Such as "go:v1". Empty for `task` itself."""
     rule: str
     fields: Mapping[str, object]
     """Strings, numbers, booleans, lists, dicts and Toolchains. The first is `name`."""

@@ -2,15 +2,16 @@
 
 import importlib
 import json
+import pkgutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from keyrun.define import values
+from keyrun.define import discovery, values
 from keyrun.define.analysis.view import View, query
 from keyrun.define.discovery.calls import Call, Note, Scope, Toolchains
 
-ECOSYSTEMS = {
+_MARKERS = {
     "go": ("go.mod",),
     "rust": ("Cargo.toml",),
     "js": ("package.json",),
@@ -19,7 +20,11 @@ ECOSYSTEMS = {
     "buck2": (".buckconfig",),
     "docker": ("Dockerfile*", "*.Dockerfile", "Containerfile*"),
 }
-"""By module: the files without which it is not worth importing."""
+"""The files without which a module is not worth importing. One that is not listed is asked about every tree."""
+_MODULES = [
+    module.name for module in pkgutil.iter_modules(discovery.__path__) if module.name not in ("calls", "script")
+]
+ECOSYSTEMS = tuple(dict.fromkeys([*_MARKERS, *_MODULES]))
 
 _WIDTH = 110
 
@@ -36,8 +41,9 @@ def script(view: View, only: tuple[str, ...], excludes: tuple[str, ...]) -> Scri
     scope = Scope(tuple(values.repository_path(exclude) or "." for exclude in excludes))
     sections: dict[str, list[Call]] = {}
     notes = []
-    for ecosystem, markers in ECOSYSTEMS.items():
-        if (ecosystem in only or not only) and scope.find(view, *markers):
+    for ecosystem in ECOSYSTEMS:
+        markers = _MARKERS.get(ecosystem)
+        if (ecosystem in only or not only) and (not markers or scope.find(view, *markers)):
             for found in importlib.import_module(f"keyrun.define.discovery.{ecosystem}").discover(view, scope):
                 if isinstance(found, Call) and not _can_be_written(found):
                     problem = f"{found.fields['name']!a} cannot name a task. Rename its folder to have it run."
@@ -76,7 +82,7 @@ def _renamed(call: Call, names: dict[str, str]) -> dict[str, object]:
 
 def _render(sections: Sequence[Sequence[Call]], notes: tuple[str, ...]) -> Script:
     rules: dict[str, set[str]] = {}
-    for call in (call for calls in sections for call in calls):
+    for call in (call for calls in sections for call in calls if call.library):
         rules.setdefault(call.library, set()).add(call.rule)
     lines = [
         f"load({', '.join(map(_literal, [f'@keyrun//{library}', *sorted(names)]))})"

@@ -1,4 +1,4 @@
-"""What several protocols have in common: bytes under a key, by GET, HEAD and PUT."""
+"""What several protocols have in common: bytes under a key, by GET and HEAD."""
 
 from keyrun.cache.calls import BYTES, Call, no_route
 from keyrun.cache.core import Cache
