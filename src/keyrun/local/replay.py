@@ -68,7 +68,7 @@ def replay(session: Session, commits: int, *, rev: str | None, current_definitio
             unplanned.append(Unplanned(commit, f"{error.at}: {error.message}" if error.at else error.message))
     if planned < 2:
         why = f": {unplanned[-1].message}" if unplanned else ""
-        hint = "A shallow clone needs `git fetch --unshallow`."
+        hint = "Try it where there is more history. A shallow clone needs `git fetch --unshallow`."
         raise UsageError("no_history", f"replay needs two commits that can be planned, and found {planned}{why}", hint)
     names = sorted(tally.planned)
     return Replay(
