@@ -129,6 +129,18 @@ def test_what_failed_starts_first_and_then_the_critical_path(repo):
     assert (events(first.text)[0], events(second.text)[0]) == (("start", "c-long"), ("start", "b-fails"))
 
 
+def test_a_task_that_has_changed_itself_starts_before_those_that_only_follow_a_dependency(repo):
+    definitions = """
+        task(name = "lib", run = "cp x lib", inputs = ["x"], outputs = ["lib"])
+        task(name = "app", run = "sleep 0.2; cp lib app", deps = ["lib"], outputs = ["app"])
+        task(name = "app-test", run = "cat app", deps = ["app"])
+        task(name = "lib-test", run = "cmp x lib", inputs = ["x"], deps = ["lib"])
+    """
+    first = repo.define(definitions, {"x": "1"}).keyrun("run", "-j1")
+    second = repo.write({"x": "2"}).keyrun("run", "-j1")
+    assert (events(first.text)[2], events(second.text)[2]) == (("start", "app"), ("start", "lib-test"))
+
+
 @pytest.mark.parametrize("size", ["cpus = 2, memory = '64MiB'", "memory = '{most}'", "cpus = 64, memory = '9TiB'"])
 def test_tasks_that_do_not_fit_together_take_turns(repo, size):
     size = size.format(most=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * 2 // 3)

@@ -148,7 +148,7 @@ class _Served(Recorded):
         self._failures_shown = (run.counts or {}).get("failed", 0)
         self._tasks_shown = (run.counts or {}).get("tasks")
         self._shown_at = self._saved_at = 0.0
-        self._is_seated = False
+        self._is_seated = self._has_new_failure = False
 
     def described(self) -> dict[str, Any]:
         return {"tree": self._project.tree, "notes": list(dict.fromkeys(self._notes.warnings))[:_MAX_NOTES]}
@@ -169,6 +169,7 @@ class _Served(Recorded):
             if not (orders.run.is_planned or self._shown_at):
                 _note_planned(hub, orders.run, orders.change)
         self._shown_at, self._failures_shown = time.monotonic(), counts["failed"]
+        self._has_new_failure = False
 
     def stays(self, seat: ExitStack) -> bool:
         """A large run is dear to replay, so while its jobs end one after another, it waits for them in place."""
@@ -179,7 +180,7 @@ class _Served(Recorded):
                 return False
             self._is_seated = True
             seat.callback(self._hub.seats.release)
-        if time.monotonic() - self._shown_at > _SHOWING_S:
+        if time.monotonic() - self._shown_at > _SHOWING_S or self._has_new_failure:
             self.show_progress()
         return True
 
@@ -201,6 +202,7 @@ class _Served(Recorded):
             super()._save(new)
             for task in new:
                 self._saved[task.task] = task
+                self._has_new_failure |= task.status == "FAILED"
                 if task.key and (task.task, task.key, "task") in self._orders.wants:
                     self._orders.drop(task.task, task.key, "task")
                     self._saved_at = time.monotonic()

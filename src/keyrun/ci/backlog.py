@@ -26,7 +26,7 @@ from keyrun.model.ids import Digest, Key
 from keyrun.model.results import UNFINISHED, Execution, Reason, TaskRun, executed, reuse, untested
 from keyrun.model.task import Recipe, Task
 from keyrun.model.trust import Origin
-from keyrun.plan.scheduler import split_by_order
+from keyrun.plan.scheduler import by_reasons, split_by_order
 from keyrun.remote.messages import Spec
 
 UNKNOWN_DURATION_S = 60
@@ -35,7 +35,7 @@ _POLL_S = 0.05
 _LONGEST_INQUIRY_S = 6 * 3600
 _SETTING_UP_S = 2 * 3600
 _URGENCY = 1e9
-"""Makes one number of a priority: no path takes a tenth of this many seconds."""
+"""Makes one number of a priority: no path takes a twentieth of this many seconds."""
 
 
 class Waiting(Exception):
@@ -220,7 +220,7 @@ class ServedBacklog:
             job = job._replace(scope=self._orders.run.id)
         if (rebuilds := self._orders.run.request.rebuilds) is not None:
             job = job._replace(spec=job.spec._replace(purpose="repeat"), avoids=rebuilds.get(task.name, ""))
-        urgency, path = self._priorities(len(self._tasks))[task.name]
+        urgency, path = by_reasons(self._priorities(len(self._tasks))[task.name], reasons)
         return jobs.Order(job, text, want._replace(reasons=reasons, rank=urgency * _URGENCY + path))
 
     def _secrets_above(self, task: Task) -> frozenset[tuple[str, str]]:

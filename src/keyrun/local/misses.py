@@ -19,7 +19,7 @@ from keyrun.model.ids import Digest, Key
 from keyrun.model.observer import Observer
 from keyrun.model.results import Execution, Reason, Source, TaskRun, executed, reuse, untested
 from keyrun.model.task import Task
-from keyrun.plan.scheduler import Queue, split_by_order
+from keyrun.plan.scheduler import Queue, by_reasons, split_by_order
 from keyrun.sandbox.capacity import machine_capacity
 from keyrun.store.blobs import BadBlob
 from keyrun.store.disk import as_machine_error
@@ -88,7 +88,7 @@ class Misses:
             self._queue_unheld()
             for name in [name for name in self._waiting if not self._store.is_claimed(self._misses[name].key)]:
                 self._waiting.remove(name)
-                self._queue.add(self._misses[name].task, self._priorities[name])
+                self._enqueue(name)
             while admitted := self._queue.admit():
                 if ended := self._start(self._misses[admitted]):
                     yield ended
@@ -114,7 +114,11 @@ class Misses:
         held = [self._misses[name].task for name in self._held]
         ready, self._held = split_by_order(held, self._misses.keys() - set(self._held) if held else ())
         for name in ready:
-            self._queue.add(self._misses[name].task, self._priorities[name])
+            self._enqueue(name)
+
+    def _enqueue(self, name: str) -> None:
+        miss = self._misses[name]
+        self._queue.add(miss.task, by_reasons(self._priorities[name], miss.reasons))
 
     def _start(self, miss: _Miss) -> Ended | None:
         name = miss.task.name

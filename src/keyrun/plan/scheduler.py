@@ -4,11 +4,13 @@ import heapq
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from keyrun.model.results import Reason
 from keyrun.model.task import Task
 
 UNKNOWN_DURATION_S = 1.0
 _PER_DEP_S = 0.001
 """Among tasks that have never run, the one built on most others tends to take longest."""
+_HALF_A_TENTH = 0.05
 
 Priority = tuple[float, float]
 """Lower starts first."""
@@ -33,6 +35,12 @@ def priorities(
             path_after[dep] = max(path_after[dep], path)
             urgency[dep] = max(urgency[dep], urgency[task.name])
     return ranked
+
+
+def by_reasons(priority: Priority, reasons: Iterable[Reason]) -> Priority:
+    """A task that has changed itself is likelier to fail than one that follows a dependency. History counts more."""
+    only_follows = {reason.kind for reason in reasons} == {"upstream"}
+    return priority[0] + _HALF_A_TENTH * only_follows, priority[1]
 
 
 def split_by_order(tasks: Iterable[Task], under_way: Iterable[str]) -> tuple[list[str], list[str]]:
