@@ -4,6 +4,7 @@ import time
 
 from keyrun.admission.budgets import day_of
 from keyrun.ci.rows import JOBS, RUNS, WANTS
+from tests.support.github_site import OnGitHub
 from tests.support.hand_worker import HandWorker
 from tests.support.repo import wait_until
 from tests.support.site import Site
@@ -89,3 +90,37 @@ def test_a_lanes_cap_and_the_prices_come_from_the_settings(tmp_path):
         run = project.verdict(commit)
         assert (run["usd"], run.ran) == (0.002, {"a", "b"})
         assert "larger than the cap of the agents lane" in run.task("wide")["message"]
+
+
+def test_a_task_that_has_changed_itself_is_leased_before_one_that_only_follows(single, tmp_path):
+    definitions = """
+        task(name = "lib", run = "cp x lib", inputs = ["x"], outputs = ["lib"])
+        task(name = "app", run = "sleep 0.2; cp lib app", deps = ["lib"], outputs = ["app"], cpus = 4)
+        task(name = "app-test", run = "cat app", deps = ["app"])
+        task(name = "lib-test", run = "cmp x lib", inputs = ["x"], deps = ["lib"], cpus = 4)
+    """
+    project = single.project(tmp_path, definitions, {"x": "1"}).watch()
+    runs = project.verdict(), project.verdict(project.push("main", {"x": "2"}))
+    with single.records() as db:
+        orders = [db.column("SELECT task FROM leases WHERE run = ? ORDER BY granted_at", run["run"]) for run in runs]
+    assert [order[1] for order in orders] == ["app", "lib-test"]
+
+
+def test_an_agents_push_and_the_pull_request_that_follows_it_get_one_run(hub, tmp_path):
+    with Site(tmp_path / "site", await_pull_request="1h") as site:
+        hosted = OnGitHub(site, hub, tmp_path)
+        project = hosted.project
+        of_agent, of_person = (project.push(name, {"t.sh": f": {name}"}, start="main") for name in ("agent/a", "b"))
+        hosted.announce_push("b", of_person)
+        project.verdict(of_person)
+        for branch, commit in (("agent/a", of_agent), ("b", of_person)):
+            hosted.announce_pull(hub.open_pull(hosted.slug, branch))
+            hosted.status(commit, "keyrun/verdict", "success")
+        assert [len(project.runs(commit)) for commit in (of_agent, of_person)] == [1, 2]
+        assert set(hub.statuses(hosted.slug, of_agent)) == {"keyrun/pr", "keyrun/verdict"}
+
+
+def test_an_agents_push_that_no_pull_request_follows_gets_its_own_run(single, hub, tmp_path):
+    hosted = OnGitHub(single, hub, tmp_path)
+    hosted.announce_push("agent/a", commit := hosted.project.push("agent/a", {"t.sh": ": alone"}))
+    hosted.status(commit, "keyrun/pr (push)", "success")

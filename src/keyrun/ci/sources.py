@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from keyrun.admission.lanes import is_agent
 from keyrun.ci import policy
 from keyrun.ci.endings import wake_verify
 from keyrun.ci.forges import forge_of
@@ -82,7 +83,9 @@ def sync_branches(hub: Hub, name: str) -> None:
             close_ref(hub, name, f"refs/heads/{branch}")
         note_branches(hub, name, moved)
         for change in changes:
-            begin(hub, change)
+            # Agents open a pull request right after they push, and its run would repeat the branch's.
+            awaits_pull = change.lane == "agents" and repo.forge != "git"
+            begin(hub, change, delay_s=hub.config.await_pull_request * awaits_pull)
         targets = hub.db.column(_TARGETS, name)
         for branch in {each.removesuffix(policy.VERIFIED) for each in (*moved, *before.keys() - now.keys())}:
             if policy.is_protected(repo, branch):
@@ -142,7 +145,8 @@ def _changes_of(
         change = change._replace(kind="merge_queue", lane="main", target=queued[1])
         yield change._replace(tier="untrusted", scope=ref) if _queue_has_a_fork(hub, repo, branches) else change
     elif not pulls:
-        yield change._replace(target=repo.default_branch)
+        by_agent = is_agent(policy.agent_rules(repo), accounts=(), is_bot=False, branch=branch)
+        yield change._replace(target=repo.default_branch, lane="agents" if by_agent else "people")
 
 
 def _queue_has_a_fork(hub: Hub, repo: Repo, branches: dict[str, GitId]) -> bool:

@@ -17,15 +17,14 @@ def latest(hub: Hub, repository: str, ref: str) -> Change | None:
     return CHANGES.first(hub.db, "repository = ? AND ref = ? ORDER BY number DESC", repository, ref)
 
 
-def begin(hub: Hub, change: Change) -> None:
+def begin(hub: Hub, change: Change, *, delay_s: float = 0) -> None:
     """In a transaction."""
     for ref in _refs(change):
         old = current(hub, change.repository, ref)
-        # A branch's own run goes on when a pull request is opened for the same commit.
-        if old and (ref == change.ref or (old.kind == "branch" and old.commit_id != change.commit_id)):
+        if old and (ref == change.ref or _gives_way(old, change)):
             _retire(hub, old, keeps_jobs=True)
     CHANGES.insert(hub.db, change)
-    hub.wakes.wake("change", change.id, change.lane)
+    hub.wakes.wake("change", change.id, change.lane, delay_s=delay_s)
     # Whatever an earlier change had earned for this commit no longer stands.
     if hub.db.value(
         "SELECT 1 FROM reports WHERE repository = ? AND commit_id = ?", change.repository, change.commit_id
@@ -52,6 +51,12 @@ def release_replaced(hub: Hub, change: Change) -> None:
     unplanned = "SELECT 1 FROM runs WHERE change = ? AND status = 'QUEUED' AND is_planned = 0"
     if change.is_reported and CHANGES.get(hub.db, change.id).is_current and not hub.db.value(unplanned, change.id):
         _let_go(hub, change)
+
+
+def _gives_way(old: Change, pull: Change) -> bool:
+    """A branch's own run goes on when a pull request is opened for the same commit. An agent's may not have begun."""
+    is_awaiting = old.lane == "agents" and not old.is_prepared
+    return old.kind == "branch" and (old.commit_id != pull.commit_id or is_awaiting)
 
 
 def _retire(hub: Hub, old: Change, *, keeps_jobs: bool) -> None:
