@@ -1,0 +1,155 @@
+"""What must hold once a site has come to rest. Each check lists what breaks it, from evidence that it only reads."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tests.faults import oracle
+from tests.support.site import UNFINISHED
+
+PRICE_OF_A_SECOND = 12_500
+"""In nano-dollars, at $0.045 an hour."""
+
+_QUERIES = {
+    "runs": """SELECT runs.id, runs.number, runs.commit_id, kind, base, status, error
+               FROM runs JOIN changes ON changes.id = runs.change ORDER BY runs.number""",
+    "tasks": "SELECT run, task, verdict, source, outputs, message, execution FROM run_tasks",
+    "leases": """SELECT leases.id, job, run, leases.task, jobs.key, ending, leases.cost, vcpu_seconds, evicted,
+                        spec::json ->> 'search' IS NOT NULL AS is_search
+                 FROM leases LEFT JOIN jobs ON jobs.id = job LEFT JOIN executions ON executions.id = execution""",
+    "jobs": "SELECT id, task, state FROM jobs WHERE state != 'done'",
+    "changes": "SELECT id, ref FROM changes WHERE is_current = 1 AND is_prepared = 0",
+    "failing": "SELECT kind, subject FROM wakes WHERE failures > 0",
+    "spending": "SELECT sum(amount) AS amount FROM spending WHERE kind = 'project'",
+}
+
+
+@dataclass
+class Evidence:
+    pushes: dict
+    """By commit, as the stream made them."""
+    checks: dict
+    """By commit, as the forge shows them."""
+    verified: dict
+    """By repository, the commit of main@verified on the forge."""
+    runs: list
+    tasks: list
+    leases: list
+    jobs: list
+    changes: list
+    failing: list
+    spending: list
+
+    @classmethod
+    def of(cls, site, stream):
+        with site.records() as db, db.snapshot():
+            run = db.connection.exec_driver_sql
+            rows = {name: list(map(dict, run(q).mappings())) for name, q in _QUERIES.items()}
+        checks = {push.commit: source.check_of(push) for source in stream.sources for push in source.pushes}
+        listed = "for-each-ref", "--format=%(objectname)", "refs/heads/main@verified"
+        verified = {s.name: s.on.hub.repositories[s.on.slug].git(*listed).strip() for s in stream.sources}
+        return cls({push.commit: push for push in stream.pushes}, checks, verified, **rows)
+
+    def ended(self):
+        """Each run that has a verdict, with its tasks and the files that it must have tested."""
+        tasks = {}
+        for task in self.tasks:
+            tasks.setdefault(task["run"], []).append(task)
+        for run in self.runs:
+            if run["status"] in ("PASSED", "FAILED", "CANCELED"):
+                files = self.pushes[run["commit_id"]].files
+                if run["kind"] == "pull_request" and run["base"]:
+                    files = files | {"l": self.pushes[run["base"]].files["l"]}
+                yield run, tasks.get(run["number"], []), files
+
+    def counted(self):
+        """By commit, its runs that the forge's check is about, the oldest first."""
+        runs = {}
+        for run in self.runs:
+            if run["kind"] != "branch":
+                runs.setdefault(run["commit_id"], []).append(run)
+        return runs
+
+    def machine_failures(self):
+        """By run, why."""
+        told = {
+            run["id"]: run["error"] or next((t["message"] for t in tasks if t["verdict"] == "machine"), None)
+            for run, tasks, _ in self.ended()
+            if run["status"] == "FAILED"
+        }
+        return {run: why for run, why in told.items() if why}
+
+
+def lost(seen):
+    runs = seen.counted()
+    for commit, push in seen.pushes.items():
+        if push.is_owed and not any(run["status"] != "CANCELED" for run in runs.get(commit, ())):
+            yield f"{push} has no run"
+
+
+def stuck(seen):
+    yield from (f"{run} has not ended" for run in seen.runs if run["status"] in UNFINISHED)
+    yield from (f"{lease} has not ended" for lease in seen.leases if not lease["ending"])
+    yield from (f"{each} is left" for each in (*seen.jobs, *seen.changes, *seen.failing))
+
+
+def charged_twice(seen):
+    charged = [lease for lease in seen.leases if lease["cost"]]
+    for lease in charged:
+        if lease["ending"] not in ("finished", "canceled"):
+            yield f"{lease} gave nothing, and was charged"
+        if lease["cost"] != lease["vcpu_seconds"] * PRICE_OF_A_SECOND:
+            yield f"{lease} was charged for more than its time"
+    finished = [lease for lease in charged if lease["ending"] == "finished"]
+    yield from (f"{job} was charged {n} times" for job, n in Counter(e["job"] for e in finished).items() if n > 1)
+    # Outputs of which every copy was lost are built again, and that is paid for.
+    work = Counter((e["run"], e["task"], e["key"], e["is_search"]) for e in finished if not e["evicted"])
+    yield from (f"{each} was charged {n} times" for each, n in work.items() if n > 1)
+    if (spent := seen.spending[0]["amount"] or 0) != (costs := sum(lease["cost"] for lease in charged)):
+        yield f"the ledger has {spent}, and the leases cost {costs}"
+
+
+def wrong(seen):
+    for run, tasks, files in seen.ended():
+        verdicts, trees = oracle.verdicts(files), oracle.output_trees(files)
+        for task in tasks:
+            name, verdict = task["task"], task["verdict"]
+            if verdict not in (verdicts[name], "machine", "never_ran", "canceled"):
+                yield f"{task} of {run} has the wrong verdict for {files}"
+            if verdict == "passed" and task["outputs"] != trees[name]:
+                yield f"{task} of {run} has the wrong outputs for {files}"
+        said = {task["task"]: task["verdict"] for task in tasks}
+        if run["status"] == "PASSED" and not (oracle.is_good(files) and said == verdicts):
+            yield f"{run} passed with {said} for {files}"
+        if run["error"] and '"exit_status":3' not in run["error"].replace(" ", ""):
+            yield f"{run} blames the code"
+        elif run["status"] == "FAILED" and not (run["error"] or {"code", "machine"} & {*said.values()}):
+            yield f"{run} failed with {said}"
+
+
+def wrong_on_the_forge(seen):
+    runs, excused = seen.counted(), seen.machine_failures()
+    for commit, push in seen.pushes.items():
+        last = runs[commit][-1] if commit in runs else None
+        if last is None or last["status"] == "CANCELED":
+            right = set() if push.is_tip else {None, "canceled", "failed"}  # a status has only "error" for it
+        else:
+            right = {"passed" if oracle.is_good(push.files) and last["id"] not in excused else "failed"}
+        if seen.checks[commit] not in right:
+            yield f"{push} shows {seen.checks[commit]} after {last}"
+        if push.is_tip and not push.pull and right == {"passed"} and seen.verified[push.repo] != commit:
+            yield f"{push} is not verified"
+
+
+def not_healed(seen):
+    """With no fault in force, a machine's verdict is lasting damage."""
+    runs, excused = seen.counted(), seen.machine_failures()
+    for commit, push in seen.pushes.items():
+        if push.is_calm and commit in runs and (why := excused.get(runs[commit][0]["id"])):
+            yield f"{push} still failed: {why}"
+
+
+CHECKS = (lost, stuck, charged_twice, wrong, wrong_on_the_forge, not_healed)
+
+
+def breaches(seen, checks=CHECKS):
+    return [f"{check.__name__}: {each}" for check in checks for each in check(seen)]
