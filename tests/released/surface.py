@@ -87,7 +87,7 @@ class _Surface:
                     self._of_routes[f"{min(route.methods)} {_unnamed(route.path)}"] = [returned]
                     self._shown.add(returned)
         unlisted = [route.path for route in app.routes if type(route).__name__ == "Route"]
-        unlisted += [*cache_routes.PREFIXES, *(f"/cache/{name}/" for name in cache_routes._HANDLERS)]
+        unlisted += [*cache_routes.PREFIXES, *cache_routes._ROUTES]
         self.entries |= {f"route * {path}": {} for path in unlisted}
         app.build_middleware_stack()  # the guard registers its metrics
         for metric in app.state.registry.collect():

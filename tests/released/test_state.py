@@ -1,0 +1,68 @@
+"""What each release stored still opens, whole."""
+
+import os
+
+import pytest
+
+from keyrun.toolchains.host import host_platform
+from tests.released import state
+from tests.support.site import Site
+
+each_release = pytest.mark.parametrize("archive", sorted(state.STATES.iterdir()), ids=lambda path: path.name)
+CAN_RUN = host_platform() == "linux/amd64"
+"""The platform in the states' locks."""
+
+
+def within(then, now):
+    """What is printed now, less the fields that have been added since."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {name: within(then[name], value) for name, value in now.items() if name in then}
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        return list(map(within, then, now))
+    return now
+
+
+def assert_outputs(repo, words, folder, *which):
+    repo.json("outputs", "sort", "--to", folder, *which)
+    assert (folder / "out/link").read_text() == repo.keyrun("logs", "sort", *which).text == words
+    assert (folder / "out/link").is_symlink() and os.access(folder / "out/sorted.txt", os.X_OK)
+
+
+@each_release
+def test_a_laptop_keeps_its_history_its_results_and_their_signatures(archive, tmp_path):
+    then, laptop = state.unpack(archive, tmp_path), state.laptop_in(tmp_path)
+    for args, printed in then["laptop"]:
+        assert within(printed, laptop.json(*args)) == printed, args
+    assert_outputs(laptop, "apple\nfig\npear\n", tmp_path / "fetched")
+    assert laptop.plan("count").each("state") == {"sort": "hit", "count": "hit"}
+    audit = laptop.json("audit", "--sample", 10 if CAN_RUN else 0)
+    assert [audit[count] for count in ("checked", "damaged", "rerun", "wrong")] == [4, 0, 4 * CAN_RUN, 0]
+
+
+@each_release
+def test_a_server_keeps_its_runs_tokens_secret_budget_and_cache(archive, tmp_path):
+    then = state.unpack(archive, tmp_path)
+    tokens, passed = then["tokens"], ("--run", then["passed"], "--remote")
+    with Site(tmp_path, **state.SETTINGS) as site:
+        project = state.client_of(site, tokens["owner"])
+        for args, printed in then["server"]:
+            now = project.json(*args)
+            if args == ["audit-log"]:  # the site has just made a token of its own
+                now["entries"] = now["entries"][-len(printed["entries"]) :]
+            assert within(printed, now) == printed, args
+        assert_outputs(project, "apple\npear\n", tmp_path / "fetched", *passed)
+        proof = ("--tier", "protected", "--outputs", tmp_path / "fetched", "--run", then["passed"])
+        assert project.json("provenance", "verify", "sort", *proof)["verified"]
+
+        site.api("GET", "/runs", tokens["viewer"])
+        site.api("GET", "/tokens", tokens["viewer"], 403)
+        site.api("GET", "/runs", tokens["revoked"], 401)
+        entry = site.http.get(f"{site.url}/cache/webdav/entry", headers={"Authorization": f"Bearer {tokens['cache']}"})
+        assert entry.content == state.ENTRY
+
+        if CAN_RUN:
+            project.git("remote", "add", "origin", tmp_path / "app.git")
+            run = project.verdict(commit := project.push("main"), check="merged")
+            # `deploy` passes only if it is given the secret's value.
+            assert (run["status"], run.each("source")) == ("PASSED", {"sort": "hit", "count": "hit", "deploy": "ran"})
+            project.until_verified(commit)
