@@ -1,14 +1,10 @@
 """The forge clients, against real Gitea, the GitHub stand-in, and a server that answers as it is told."""
 
-import json
-import queue
 import subprocess
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -20,6 +16,7 @@ from tests.support.gitea import gitea
 from tests.support.github import github
 from tests.support.github_schemas import check
 from tests.support.repo import clean_env
+from tests.support.scripted import scripted
 from tests.support.services import free_port
 
 SLUG = "acme/shop"
@@ -44,40 +41,6 @@ class Clone:
         self.git("commit", "--message=Change")
         self.git("push", *options, remote, f"HEAD:{ref if ref.startswith('refs/') else f'refs/heads/{ref}'}")
         return self.git("rev-parse", "HEAD")
-
-
-class Scripted(BaseHTTPRequestHandler):
-    def respond(self):
-        body = self.rfile.read(int(self.headers.get("content-length", 0)))
-        self.server.received.put((self.path, {name.lower(): value for name, value in self.headers.items()}, body))
-        status, headers, content = self.server.answers[0]
-        del self.server.answers[: min(1, len(self.server.answers) - 1)]
-        content = content if isinstance(content, bytes) else json.dumps(content).encode()
-        self.send_response(status)
-        for name, value in ({"content-length": str(len(content))} | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content)
-
-    do_GET = do_POST = respond
-
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def scripted(*answers):
-    """Gives its answers in turn, and then repeats the last."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as server:
-        server.answers, server.received = list(answers), queue.Queue()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        thread = threading.Thread(target=server.serve_forever, args=(0.005,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()
 
 
 def failure(code, call, *arguments, **options):
@@ -269,6 +232,45 @@ def test_a_rate_limit_stops_every_use_of_the_credential(hub, as_user, opened, he
     neighbour = opened("github", hub.api_url, "acme/other", token=hub.token)
     assert 0 < failure("forge_rate_limited", neighbour.pull_request, 1).retry_after_s <= most
     assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize(("reset", "left", "seconds"), [("1", "0", 1), ("1", "9", 60), ("99999999999", "0", 3600)])
+def test_buildkite_and_gitlab_say_in_their_own_ways_how_long_to_wait(opened, secret, reset, left, seconds):
+    with scripted((429, {"ratelimit-reset": reset, "ratelimit-remaining": left}, {})) as server:
+        forge = opened("github", server.url, SLUG, token=secret)
+        assert failure("forge_rate_limited", forge.pull_request, 1).retry_after_s == seconds
+
+
+def test_a_limit_that_names_no_time_is_waited_for_ever_longer_while_it_lasts():
+    now, waits = 0, []
+    limiter = Limiter((), lambda: now)
+    for quiet_s in (0, 0, 0, 0, 0, 61, 0):
+        waits.append(limiter.back_off())
+        assert limiter.back_off() == waits[-1]
+        now += waits[-1] + quiet_s
+    assert waits == [60, 120, 240, 480, 960, 960, 60]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"message": "Validation Failed", "errors": [{"resource": "PullRequest", "message": "the reason"}]},
+        {"message": "Validation Failed", "errors": ["the reason"]},
+        {"message": {"description": ["the reason"]}},
+        {"error": "insufficient_scope", "error_description": "the reason"},
+    ],
+)
+def test_a_refusal_gives_the_forges_reason(opened, secret, body):
+    with scripted((422, {}, body)) as server:
+        forge = opened("github", server.url, SLUG, token=secret)
+        assert "the reason" in failure("forge_refused", forge.pull_request, 1).message
+
+
+def test_numbered_pages_are_read_once_each_though_they_have_links():
+    pages = (200, {"link": '</?limit=1&page=2>; rel="next"'}, [1]), (200, {}, [2]), (200, {}, [])
+    with scripted(*pages) as server, closing(http.Api(server.url, http.Token("", None))) as api:
+        assert api.numbered_pages("/?limit=1", int, needs="") == [1, 2]
+    assert [path[-1] for path, _, _ in server.received.queue] == ["1", "2", "3"]
 
 
 def test_limits_pass_with_time():

@@ -134,6 +134,8 @@ class Run:
     other_pulls: tuple = ()
     actor: str = "alice"
     message: str = "Change"
+    held_as: str | None = None
+    """Its status while a job, which is not listed here, waits for a review or a concurrency group."""
 
     def attempt_with(self, *jobs, at=None, kept=None):
         """The other jobs of the last attempt are `kept`, and listed again as copies."""
@@ -155,7 +157,7 @@ class Run:
     @property
     def status(self):
         is_running = any(job.runner and not job.conclusion for job in self.latest)
-        return "completed" if self.conclusion else "in_progress" if is_running else "queued"
+        return self.held_as or ("completed" if self.conclusion else "in_progress" if is_running else "queued")
 
     @property
     def conclusion(self):

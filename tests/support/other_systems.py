@@ -83,6 +83,7 @@ class GitLab(System):
     def __init__(self):
         super().__init__()
         self.requests, self.statuses, self.fetched_with = {}, [], set()
+        self.pending, self.is_locked = set(), False
 
     def queue(self, *script, tag="keyrun-4c", ref="main", source="push", user="alice", fork=None, pipeline=None):
         number = next(self._ids)
@@ -148,8 +149,17 @@ class GitLab(System):
 
     def on_status(self, request):
         r"""POST /api/v4/projects/[^/]+/statuses/\w+"""
-        self.statuses.append((request.body["state"], request.body["description"]))
-        return 201, {}
+        status = request.body
+        pipeline = status.get("pipeline_id", max(job.pipeline for job in self.jobs.values()))
+        if self.is_locked:
+            return 409, {"message": "Another update to this commit status is in progress"}
+        if len(status["description"]) > 255:
+            return 400, {"message": {"description": ["is too long (maximum is 255 characters)"]}}
+        if status["state"] == "pending" and pipeline in self.pending:
+            return 400, {"message": "Cannot transition status via :enqueue from :pending"}
+        (self.pending.add if status["state"] == "pending" else self.pending.discard)(pipeline)
+        self.statuses.append((status["state"], status["description"]))
+        return 201, {"pipeline_id": pipeline}
 
     def on_new_runner(self, request):
         """POST /api/v4/user/runners"""
@@ -197,7 +207,7 @@ class Buildkite(System):
 
     def __init__(self):
         super().__init__()
-        self.stacks, self.is_paused = set(), False
+        self.stacks, self.is_paused, self.queue_key, self.asked_for_states = set(), False, "keyrun", 0
 
     def queue(self, command, label="keyrun-4c", pipeline="app", **env):
         usual = {"BRANCH": "main", "SOURCE": "webhook", "PULL_REQUEST": "false", "COMMIT": sha(command)}
@@ -212,12 +222,14 @@ class Buildkite(System):
     def on_register(self, request):
         """POST /v3/stacks/register"""
         assert request.body.keys() == {"key", "type", "queue_key", "metadata"}
+        assert re.fullmatch(r"[\w-]{1,80}", request.body["key"])
         self.stacks.add(request.body["key"])
         return 201, request.body
 
     def on_scheduled(self, request, stack):
         """GET /v3/stacks/([^/]+)/scheduled-jobs"""
-        assert stack in self.stacks and request.query["queue_key"] == ["keyrun"]
+        if stack not in self.stacks or request.query["queue_key"] != [self.queue_key]:
+            return 404, {"message": "Not Found"}
         start, scheduled = (
             int(request.query.get("after", [0])[0]),
             [j for j in self.jobs.values() if j.state == "scheduled"],
@@ -250,17 +262,21 @@ class Buildkite(System):
 
     def on_states(self, request):
         """POST /v3/stacks/[^/]+/jobs/get-states"""
-        return 200, {"states": {job: self.jobs[job].state for job in request.body["job_uuids"]}}
+        assert len(request.body["job_uuids"]) <= 1000
+        self.asked_for_states += 1
+        return 200, {"states": {job: self.jobs[job].state for job in request.body["job_uuids"] if job in self.jobs}}
 
     def on_finish(self, request, job):
         """POST /v3/stacks/[^/]+/jobs/([^/]+)/finish"""
         assert not self.jobs[job].ending, "it may be called only once"
+        assert len(request.body["detail"].encode()) <= 4096
         self.jobs[job].state, self.jobs[job].ending = "finished", request.body
         return 200, {}
 
     def on_notifications(self, request):
         """POST /v3/stacks/[^/]+/notifications"""
         for note in request.body["notifications"]:
+            assert 0 < len(note["detail"]) <= 256
             self.jobs[note["job_uuid"]].notes.append(note["detail"])
         return 200, {"errors": []}
 

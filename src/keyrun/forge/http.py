@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import IO, Any, NamedTuple, Protocol, TypeVar, cast
 
 import httpx
@@ -162,18 +163,11 @@ class Api:
 
     def pages(self, path: str, read: Callable[[object], T], *, needs: str, within: str | None = None) -> list[T]:
         """`within` is the field that holds the list, if a page is an object."""
-
-        def read_page(body: object) -> list[T]:
-            body = fields.required(body, within, list) if within else body
-            if not isinstance(body, list):
-                raise fields.Malformed("it is not a list")
-            return [read(item) for item in body]
-
         items: list[T] = []
         url, seen = httpx.URL(self._base + path), set[httpx.URL]()
         while url not in seen and len(seen) < MAX_PAGES:
             seen.add(url)
-            page, link = self._get(url, read_page, needs, is_page=True)
+            page, link = self._get(url, partial(_read_page, read, within), needs, is_page=True)
             items += page
             if link is None:
                 return items
@@ -187,10 +181,10 @@ class Api:
     def numbered_pages(
         self, path: str, read: Callable[[object], T], *, needs: str, within: str | None = None
     ) -> list[T]:
-        """For a list that does not link to its next page. `path` has a query already."""
+        """For a list that only some versions link to its next page. `path` has a query already."""
         items: list[T] = []
         for number in range(1, MAX_PAGES):
-            if not (page := self.pages(f"{path}&page={number}", read, needs=needs, within=within)):
+            if not (page := self.get(f"{path}&page={number}", partial(_read_page, read, within), needs=needs)):
                 return items
             items += page
         raise self._malformed("its pages do not end")
@@ -269,20 +263,17 @@ class Api:
             or (answer.status == 302 and is_link)
         ):
             if is_spent:
-                credential.limiter.pause(_pause_s(answer.headers))
+                _pause(credential.limiter, answer.headers)
             return answer
-        said = answer.text("message")
+        said = _complaint(answer)
         is_limit = is_spent or "retry-after" in answer.headers or "rate limit" in said.lower()
         if answer.status == 429 or (answer.status == 403 and is_limit):
-            credential.limiter.pause(seconds := _pause_s(answer.headers))
-            raise rate_limited(seconds)
+            raise rate_limited(_pause(credential.limiter, answer.headers))
         said = texts.line(said, len(said))  # before masking, or dropping an escape could join a token's halves
         said = texts.line(said.replace(credential.token, "***") if credential.token else said, 300)
         message = f"{self._host} answered {answer.status}" + (f": {said}" if said else "")
         if answer.status >= 500 or answer.status == 408:
-            pause = _pause_s(answer.headers) if "retry-after" in answer.headers else None
-            if pause:
-                credential.limiter.pause(pause)
+            pause = _pause(credential.limiter, answer.headers) if "retry-after" in answer.headers else None
             raise ForgeError("forge_unavailable", message, _WAIT_HINT, pause)
         raise Refused(answer.status, message, _hint(answer.status, needs))
 
@@ -337,6 +328,24 @@ class Api:
         return ForgeError("forge_unavailable", f"the answer of {self._host} cannot be read: {reason}", hint)
 
 
+def _read_page(read: Callable[[object], T], within: str | None, body: object) -> list[T]:
+    body = fields.required(body, within, list) if within else body
+    if not isinstance(body, list):
+        raise fields.Malformed("it is not a list")
+    return [read(item) for item in body]
+
+
+def _complaint(answer: Answer) -> str:
+    """GitHub puts the reason for a 422 in a list. GitLab's may be an object, or OAuth's two fields."""
+    with suppress(fields.Malformed):
+        if isinstance(body := fields.decode(answer.data), dict):
+            listed = body["errors"][:3] if isinstance(body.get("errors"), list) else []
+            reasons = (each.get("message", each) if isinstance(each, dict) else each for each in listed)
+            said = body.get("message") or body.get("error_description") or body.get("error")
+            return ": ".join(str(each) for each in (said, *reasons) if each)
+    return ""
+
+
 def _hint(status: int, needs: str) -> str:
     if status < 400:
         return "The forge points to another address, where keyrun sends no credential. Use that address instead."
@@ -347,12 +356,21 @@ def _hint(status: int, needs: str) -> str:
     return "The forge will refuse this again. Check that the repository is not archived, and still has the commit."
 
 
-def _pause_s(headers: httpx.Headers) -> float:
-    after, reset, seconds = headers.get("retry-after", ""), headers.get("x-ratelimit-reset", ""), 60.0
+def _pause(limiter: Limiter, headers: httpx.Headers) -> float:
+    """Returns for how long."""
+    if (asked := _asked_s(headers)) is None:
+        return limiter.back_off()
+    limiter.pause(seconds := min(max(asked, 1), _MAX_PAUSE_S))
+    return seconds
+
+
+def _asked_s(headers: httpx.Headers) -> float | None:
     with suppress(ValueError, OverflowError):
-        if after:
-            seconds = int(after) if after.isdigit() else parsedate_to_datetime(after).timestamp() - time.time()
-        # Every answer tells when the hourly allowance is renewed, which matters only if it is spent.
-        elif reset and headers.get("x-ratelimit-remaining", "0") == "0":
-            seconds = int(reset) - time.time()
-    return min(max(seconds, 1), _MAX_PAUSE_S)
+        if after := headers.get("retry-after"):
+            return int(after) if after.isdigit() else parsedate_to_datetime(after).timestamp() - time.time()
+        # Every answer tells when the allowance is renewed, which matters only if it is spent.
+        for prefix in ("x-ratelimit", "ratelimit"):
+            if f"{prefix}-reset" in headers and headers.get(f"{prefix}-remaining", "0") == "0":
+                reset = int(headers[f"{prefix}-reset"])
+                return reset if reset <= _MAX_PAUSE_S else reset - time.time()  # Buildkite's is not a date
+    return None

@@ -21,6 +21,7 @@ REGISTRATION = "registration"
 """Counted in place of POST for a runner's: GitHub allows 1,500 of those in five minutes."""
 GITHUB_QUOTAS = (Quota(("POST",), 80, 60), Quota(("POST",), 500, 3600), Quota(("POST", "PATCH", REGISTRATION), 180, 60))
 """GitHub's secondary limits: two on creating content, and 900 points a minute at 5 for a write."""
+_FIRST_BACK_OFF_S, _LAST_BACK_OFF_S = 60, 960
 
 
 class Limiter:
@@ -28,6 +29,7 @@ class Limiter:
         self._sent: dict[Quota, deque[float]] = {quota: deque(maxlen=quota.calls) for quota in quotas}
         self._clock = clock
         self._paused_until = -math.inf
+        self._back_off_s = 0
         self._lock = threading.Lock()
 
     def admit(self, method: str) -> None:
@@ -43,6 +45,16 @@ class Limiter:
     def pause(self, seconds: float) -> None:
         with self._lock:
             self._paused_until = max(self._paused_until, self._clock() + seconds)
+
+    def back_off(self) -> float:
+        """For a limit that names no time. GitHub asks for a minute, and for ever longer while it goes on refusing."""
+        with self._lock:
+            if (now := self._clock()) < self._paused_until:  # calls that were under way together count once
+                return self._paused_until - now
+            goes_on = now < self._paused_until + _FIRST_BACK_OFF_S
+            self._back_off_s = min(max(2 * self._back_off_s * goes_on, _FIRST_BACK_OFF_S), _LAST_BACK_OFF_S)
+            self._paused_until = now + self._back_off_s
+            return self._back_off_s
 
 
 def rate_limited(seconds: float) -> ForgeError:

@@ -41,8 +41,9 @@ def poll(hub: Hub, repository: str) -> float | None:
             missing = [row for row in known if row[0] not in seen]
             queued = [row for row in missing if row[2] == "queued"]
             sample = random.sample(queued, min(len(queued), _QUEUED_AT_ONCE))
-            for forge_id, run, *_ in [row for row in missing if row[2] != "queued"] + sample:
-                look_at(hub, link, forge_id, run)
+            asked = [row for row in missing if row[2] != "queued"] + sample
+            for each in link.queue.jobs({forge_id: run for forge_id, run, _ in asked}):
+                note(hub, link, [each])
     except ForgeError as error:
         return max(interval_s, error.retry_after_s or 0)
     with hub.db.transaction():
@@ -65,7 +66,7 @@ def look_at_run(hub: Hub, subject: str) -> None:
 
 
 def look_at(hub: Hub, link: Connected, forge_id: str, run: str) -> None:
-    note(hub, link, [link.queue.job(forge_id, run) or Seen(forge_id, run, "", (), "ended", conclusion="canceled")])
+    note(hub, link, list(link.queue.jobs({forge_id: run})))
 
 
 def find(hub: Hub, repository: str, forge_id: str) -> Job | None:

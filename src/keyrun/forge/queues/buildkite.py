@@ -1,24 +1,26 @@
 """One pipeline's jobs in one Buildkite queue, through the Stacks API. Each agent is started for one job."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from urllib.parse import urlencode
 
 from keyrun.egress.addresses import origin_of
-from keyrun.forge import fields
+from keyrun.forge import fields, texts
 from keyrun.forge.clients import split_url
-from keyrun.forge.http import Api, Token
+from keyrun.forge.http import Api, Refused, Token
 from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.protocol import (
     Conclusion,
     JobState,
     Mark,
+    Queue,
     Registered,
     Rerun,
     Seen,
     Trigger,
     accounts_of,
+    gone,
     trailers_of,
 )
 
@@ -26,14 +28,15 @@ _NEEDS = "an agent token of the queue's cluster"
 _HOSTED = {"agent.buildkite.com": ("agent-edge.buildkite.com", "buildkiteartifacts.com")}
 _RESERVED_S = 900
 _MOST = 1000
-_QUEUED = ("scheduled", "reserved")
+_MAX_KEY, _MAX_NOTE, _MAX_REASON_BYTES = 80, 256, 4000
 _ENDINGS: dict[str, Conclusion] = {"finished": "unknown", "timed_out": "failed", "expired": "expired"}
 _ENDINGS |= dict.fromkeys(("canceled", "skipped", "broken"), "canceled")
-_EVENTS = {"webhook": "push", "schedule": "schedule"}
+_STATES: dict[str, JobState] = {"scheduled": "queued", "reserved": "queued"}
+_STATES |= dict.fromkeys(_ENDINGS, "ended")
 _UUID = re.compile(r"[0-9a-f-]{36}")
 
 
-class BuildkiteQueue:
+class BuildkiteQueue(Queue):
     binds = True
 
     def __init__(self, api_url: str, pipeline: str, queue: str, token: str) -> None:
@@ -48,9 +51,13 @@ class BuildkiteQueue:
         cursor: str | None = ""
         while cursor is not None and len(found) < 100 * _MOST:
             query = {"queue_key": self._queue, "limit": _MOST} | ({"after": cursor} if cursor else {})
-            page, following = self._api.get(
-                f"{self._stack}/scheduled-jobs?{urlencode(query)}", self._page, needs=_NEEDS
-            )
+            path = f"{self._stack}/scheduled-jobs?{urlencode(query)}"
+            try:
+                page, following = self._api.get(path, self._page, needs=_NEEDS)
+            except Refused as refusal:
+                if refusal.status == 404:  # the stack may have been removed, and the next call registers it again
+                    vars(self).pop("_stack", None)
+                raise
             found, cursor = found + page, None if following == cursor else following
         return found
 
@@ -58,20 +65,23 @@ class BuildkiteQueue:
         return []
 
     def job(self, job: str, run: str) -> Seen | None:
-        def read(body: object) -> str:
-            return fields.text(body, f"states.{job}")
+        return self._seen({job: run}).get(job)
 
-        if not (said := self._api.create(f"{self._stack}/jobs/get-states", {"job_uuids": [job]}, read, needs=_NEEDS)):
-            return None
-        state: JobState = "queued" if said in _QUEUED else "ended" if said in _ENDINGS else "running"
-        return Seen(job, run, "", (), state, conclusion=_ENDINGS.get(said))
+    def jobs(self, runs: Mapping[str, str]) -> Iterator[Seen]:
+        """Running jobs are on no list, and this call may be made 20 times a second."""
+        wanted = list(runs.items())
+        for batch in (dict(wanted[start : start + _MOST]) for start in range(0, len(wanted), _MOST)):
+            seen = self._seen(batch)
+            yield from (seen.get(job) or gone(job, run) for job, run in batch.items())
 
     def trigger(self, job: Seen, is_protected: Callable[[str], bool]) -> Trigger:
         def read(body: object) -> Trigger:
             def said(name: str) -> str:
                 return fields.text(body, f"env.BUILDKITE_{name}")
 
-            event, branch, number = _EVENTS.get(said("SOURCE"), said("SOURCE")), said("BRANCH"), said("PULL_REQUEST")
+            event, branch, number = said("SOURCE"), said("BRANCH"), said("PULL_REQUEST")
+            if event == "webhook":  # which may also be for a check run, a deployment or a release
+                event = "merge_group" if said("MERGE_QUEUE_BASE_BRANCH") else said("GITHUB_EVENT") or "push"
             ref, is_fork = f"refs/tags/{said('TAG')}" if said("TAG") else f"refs/heads/{branch}", False
             if number not in ("", "false"):
                 theirs, ours = (split_url(said(name).lower()) for name in ("PULL_REQUEST_REPO", "REPO"))
@@ -107,23 +117,35 @@ class BuildkiteQueue:
         return True
 
     def turn_away(self, job: str, why: str) -> None:
-        self._api.write("POST", f"{self._stack}/jobs/{job}/finish", {"exit_status": 1, "detail": why}, needs=_NEEDS)
+        ending = {"exit_status": 1, "detail": texts.block(why, _MAX_REASON_BYTES)}
+        self._api.write("POST", f"{self._stack}/jobs/{job}/finish", ending, needs=_NEEDS)
 
     def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
         return "impossible"
 
     def mark(self, mark: Mark, earlier: str | None) -> str | None:
         if mark.title:
-            notes = [{"job_uuid": job, "detail": mark.title} for job in mark.jobs[:_MOST]]
+            notes = [{"job_uuid": job, "detail": texts.line(mark.title, _MAX_NOTE)} for job in mark.jobs[:_MOST]]
             self._api.write("POST", f"{self._stack}/notifications", {"notifications": notes}, needs=_NEEDS)
         return None
 
     @cached_property
     def _stack(self) -> str:
-        key = re.sub(r"[^a-z0-9-]", "-", f"keyrun-{self._queue}".lower())
+        key = re.sub(r"[^a-z0-9-]", "-", f"keyrun-{self._queue}".lower())[:_MAX_KEY]
         stack = {"key": key, "type": "custom", "queue_key": self._queue, "metadata": {"by": "keyrun"}}
         self._api.write("POST", "/stacks/register", stack, needs=_NEEDS)
         return f"/stacks/{key}"
+
+    def _seen(self, runs: Mapping[str, str]) -> dict[str, Seen]:
+        def read(body: object) -> dict[str, str]:
+            return {job: fields.text(body, f"states.{job}") for job in runs}
+
+        states = self._api.create(f"{self._stack}/jobs/get-states", {"job_uuids": list(runs)}, read, needs=_NEEDS)
+        return {
+            job: Seen(job, runs[job], "", (), _STATES.get(said, "running"), conclusion=_ENDINGS.get(said))
+            for job, said in states.items()
+            if said
+        }
 
     def _page(self, body: object) -> tuple[list[Seen], str | None]:
         if any(fields.optional(body, f"cluster_queue.{name}", bool) for name in ("dispatch_paused", "paused")):

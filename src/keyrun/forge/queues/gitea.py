@@ -1,5 +1,6 @@
 """Gitea. Any idle runner that has a job's label may be given it."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from keyrun.forge.queues.protocol import (
     Conclusion,
     JobState,
     Mark,
+    Queue,
     Registered,
     Rerun,
     Seen,
@@ -20,21 +22,25 @@ from keyrun.forge.queues.protocol import (
     accounts_of,
     mark_on,
 )
+from keyrun.model.ids import GitId
 
 RUNNER_SERVICE = "/api/actions/runner.v1.RunnerService/"
 NEEDS = "write:repository, as the repository's owner"
 CONCLUSIONS: dict[str, Conclusion] = {"success": "passed", "failure": "failed", "cancelled": "canceled"}
 _STATES: dict[str, JobState] = {"queued": "queued", "in_progress": "running", "completed": "ended"}
+_OF_A_PULL = re.compile(r"(.*)@(refs/pull/\d+/head|[0-9a-f]{40}|[0-9a-f]{64})")
 
 
 class _Run(NamedTuple):
     event: str
-    path: str
+    ref: str
+    """After a review or a merge it is only a commit's ID."""
     commit: str
+    workflow: str
     people: tuple[tuple[str, bool], ...]
 
 
-class GiteaQueue:
+class GiteaQueue(Queue):
     binds = False
 
     def __init__(self, gitea: Gitea, api_url: str, slug: str) -> None:
@@ -49,16 +55,16 @@ class GiteaQueue:
         return self._jobs(f"{self._path}/runs/{run}/jobs?limit=50")
 
     def job(self, job: str, run: str) -> Seen | None:
-        """Running a job again keeps its number, so our ID for it has its attempt too."""
-        found = self._api.find(f"{self._path}/jobs/{job.partition('.')[0]}", _read_job, needs=NEEDS)
+        """Before 1.27, a job that is run again keeps its number, so our ID for it has its attempt too."""
+        read = self._api.find(f"{self._path}/jobs/{job.partition('.')[0]}", _read_job, needs=NEEDS)
+        found = self._numbered([read])[0] if read else None
         if found and found.id != job:
             return found._replace(id=job, state="ended", runner="", conclusion="canceled", steps=())
         return found
 
     def trigger(self, job: Seen, is_protected: Callable[[str], bool]) -> Trigger:
         run = self._api.get(f"{self._path}/runs/{job.run}", _read_run, needs=NEEDS)
-        workflow, _, ref = run.path.partition("@refs/")
-        return self._trigger(run.event, f"refs/{ref}", run.commit, workflow, run.people)
+        return self._trigger(*(run if run.ref.startswith("refs/") else run._replace(ref=self._pull_at(run.commit))))
 
     def register(self, name: str, label: str, job: str | None) -> Registered:
         """The repository's registration token is the same each time, so it never leaves the server."""
@@ -106,8 +112,21 @@ class GiteaQueue:
             event, ref, pull.branch if pull else "", commit, workflow, not pull or pull.is_fork, *accounts_of(*people)
         )
 
+    def _pull_at(self, commit: str) -> str:
+        """Its ref. A fork's comes first, and one that cannot be found counts as a fork's."""
+        pulls = [pull for pull in self.forge.open_pull_requests() if pull.head == commit]
+        found = max(pulls, key=lambda pull: pull.is_fork) if pulls else self.forge.pulls.merged_with(GitId(commit), "")
+        return f"refs/pull/{found.number if found else 0}/head"
+
     def _jobs(self, path: str) -> list[Seen]:
-        return list(filter(None, self._api.numbered_pages(path, _read_job, needs=NEEDS, within="jobs")))
+        listed = self._api.numbered_pages(path, _read_job, needs=NEEDS, within="jobs")
+        return self._numbered(list(filter(None, listed)))
+
+    def _numbered(self, jobs: list[tuple[Seen, int]]) -> list[Seen]:
+        """Before 1.27, an attempt is counted only once a runner has taken it."""
+        is_repeated = any(job.state == "queued" and attempt for job, attempt in jobs)
+        lags = not is_repeated or self._api.get("/version", _is_before_1_27, needs=NEEDS)
+        return [job._replace(id=f"{job.id}.{attempt + (lags and job.state == 'queued')}") for job, attempt in jobs]
 
 
 def named(body: object) -> tuple[str, str]:
@@ -118,19 +137,31 @@ def _read_runner(body: object) -> dict[str, str]:
     return {name: fields.name(body, f"runner.{name}") for name in ("id", "uuid", "token")}
 
 
+def _is_before_1_27(body: object) -> bool:
+    version = re.match(r"1\.(\d+)", fields.text(body, "version"))
+    return bool(version and int(version[1]) < 27)
+
+
 def _read_run(body: object) -> _Run:
+    """Its path is FILE@REF, and whoever wrote the code can put "@refs/heads/" into either."""
+    event, path, branch = fields.text(body, "event"), fields.name(body, "path"), fields.text(body, "head_branch")
+    if branch:
+        ref = f"refs/heads/{branch}"
+    elif of_a_pull := event.startswith("pull_request") and _OF_A_PULL.fullmatch(path):
+        ref = of_a_pull[2]
+    else:
+        ref = "".join(path.partition("@refs/tags/")[1:])[1:]
     people = (fields.account(body, who) for who in ("actor", "trigger_actor") if fields.optional(body, who, dict))
-    return _Run(fields.text(body, "event"), fields.name(body, "path"), fields.commit(body, "head_sha"), tuple(people))
+    return _Run(event, ref, fields.commit(body, "head_sha"), path.removesuffix(f"@{ref}"), tuple(people))
 
 
-def _read_job(body: object) -> Seen | None:
-    """None while it waits for another job or an approval. Its time of creation is its run's, and so is left out."""
+def _read_job(body: object) -> tuple[Seen, int] | None:
+    """With its attempt, unless it waits for another job or an approval. Its time of creation is only its run's."""
     if not (state := _STATES.get(fields.text(body, "status"))):
         return None
     runner = str(fields.optional(body, "runner_id", int) or "") * (state != "queued")
-    attempt = (fields.optional(body, "run_attempt", int) or 0) + (state == "queued")
-    return Seen(
-        id=f"{fields.number(body, 'id')}.{attempt}",
+    seen = Seen(
+        id=str(fields.number(body, "id")),
         run=str(fields.number(body, "run_id")),
         name=fields.text(body, "name"),
         labels=fields.texts(body, "labels"),
@@ -140,6 +171,7 @@ def _read_job(body: object) -> Seen | None:
         conclusion=CONCLUSIONS.get(fields.text(body, "conclusion"), "canceled") if state == "ended" else None,
         steps=tuple(map(_read_step, fields.optional(body, "steps", list) or ())),
     )
+    return seen, fields.optional(body, "run_attempt", int) or 0
 
 
 def _read_step(body: object) -> Step:

@@ -18,6 +18,7 @@ from keyrun.forge.queues.protocol import (
     Conclusion,
     JobState,
     Mark,
+    Queue,
     Registered,
     Rerun,
     Seen,
@@ -37,6 +38,8 @@ _HOSTED = (
 )
 _STATES: dict[str, JobState] = {"queued": "queued", "in_progress": "running", "completed": "ended"}
 _CONCLUSIONS: dict[str, Conclusion] = {"success": "passed", "neutral": "passed", "cancelled": "canceled"}
+_NOT_RUNNING = ("queued", "waiting", "pending")
+"""While one job waits for a review or its concurrency group, that is its run's status, whatever the others do."""
 _EXPIRES_S = 23.5 * 3600
 """GitHub gives a queued job up after a day."""
 _READ_AGAIN_S = 600
@@ -56,29 +59,32 @@ class _Job(NamedTuple):
     runner: str
 
 
-class GitHubQueue:
+class GitHubQueue(Queue):
     binds = False
 
     def __init__(self, github: GitHub) -> None:
         self.forge, self._api, self._actions = github, github.api, github.actions
         self._path, self._runners = f"/repos/{github.actions.slug}", Runners(github.api, github.actions.slug)
         self._read: dict[int, tuple[float, float, list[Seen]]] = {}
-        """For each queued run: when it was last changed, when its jobs were read, and those."""
+        """For each run that waits: when it was last changed, when its jobs were read, and those that were queued."""
         self._releases: tuple[float, list[Release]] | None = None
         self.hosts = _hosts(origin_of(github.actions.api_url).authority)
 
     def active(self, labels: Collection[str]) -> list[Seen]:
         """There is no list of jobs. A run that is only waiting is read again when it changes, or now and then."""
         now, running = time.monotonic(), self._runs("in_progress")
-        waiting = self._runs("queued")
+        waiting = [run for status in _NOT_RUNNING for run in self._runs(status)]
         read = {run.id: self._read.get(run.id, (0, 0, [])) for run in waiting}
         due = [run for run in waiting if read[run.id][0] != run.updated_at or now > read[run.id][1] + _READ_AGAIN_S]
         # The oldest first, and few at a time, so that a backlog cannot use up the allowance of calls at once.
         due = sorted(due, key=lambda run: (read[run.id][1], run.created_at))[:PAGE]
         self._read = read
+        found = []
         for run in due:
-            read[run.id] = run.updated_at, now, self.of_run(str(run.id))
-        found = [job for run in running for job in self.of_run(str(run.id))]
+            jobs = self.of_run(str(run.id))
+            read[run.id] = run.updated_at, now, [job for job in jobs if job.state == "queued"]
+            found += [job for job in jobs if job.state != "queued"]
+        found += [job for run in running for job in self.of_run(str(run.id))]
         return found + [job for _, _, jobs in read.values() for job in jobs]
 
     def of_run(self, run: str) -> list[Seen]:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from keyrun.egress.addresses import origin_of
-from keyrun.forge import fields
+from keyrun.forge import fields, texts
 from keyrun.forge.http import Api, Refused, Token
+from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.protocol import (
     CONTEXT,
     Conclusion,
     JobState,
     Mark,
+    Queue,
     Registered,
     Rerun,
     Seen,
@@ -32,6 +34,7 @@ _STATES: dict[str, JobState] = {
 }
 _CONCLUSIONS: dict[str, Conclusion] = {"success": "passed", "failed": "failed", "canceled": "canceled"}
 _EVENTS = {"push": "push", "schedule": "schedule"} | dict.fromkeys(("web", "api", "trigger"), "workflow_dispatch")
+_MAX_TEXT = 255
 _MERGE_REQUEST = re.compile(r"refs/merge-requests/(\d{1,10})/(head|merge|train)")
 
 
@@ -44,7 +47,7 @@ class _Job(NamedTuple):
     trailers: tuple[str | None, str | None]
 
 
-class GitLabQueue:
+class GitLabQueue(Queue):
     binds = False
 
     def __init__(self, api_url: str, project: str, token: str) -> None:
@@ -128,12 +131,22 @@ class GitLabQueue:
         return "started"
 
     def mark(self, mark: Mark, earlier: str | None) -> str | None:
-        """GitLab refuses a second pending status of one name, so the first one's words stay."""
-        if not (mark.title and earlier):
-            status = {"state": "pending" if mark.title else "success", "name": CONTEXT, "target_url": mark.url}
-            body = status | {"description": mark.title or "Nothing is held"}
-            self._api.write("POST", f"{self._path}/statuses/{mark.commit}", body, needs=_NEEDS)
-        return "pending"
+        """GitLab refuses a second pending status of one name, so the first one's words stay.
+
+        A status goes to the commit's newest pipeline unless it names one, and a pipeline cannot end while one is
+        pending. So the receipt is the pipeline."""
+        if mark.title and earlier:
+            return earlier
+        status: dict[str, object] = {"state": "pending" if mark.title else "success", "name": CONTEXT}
+        status |= {"description": texts.line(mark.title or "Nothing is held", _MAX_TEXT)}
+        status |= {"target_url": mark.url} if len(mark.url) <= _MAX_TEXT else {}
+        status |= {"pipeline_id": int(earlier)} if earlier and earlier.isdigit() else {}
+        try:
+            return self._api.create(f"{self._path}/statuses/{mark.commit}", status, _receipt, needs=_NEEDS)
+        except Refused as refusal:
+            if refusal.status != 409:  # another status of this commit is being written
+                raise
+            raise ForgeError("forge_unavailable", refusal.message, "It is tried again.") from None
 
     def _pipeline(self, run: str) -> tuple[str, str]:
         path = f"{self._path}/pipelines/{run}"
@@ -142,6 +155,10 @@ class GitLabQueue:
     def _is_superseded(self, run: str) -> bool:
         path = f"{self._path}/pipelines?ref={quote(self._pipeline(run)[1], safe='')}&order_by=id&sort=desc&per_page=1"
         return self._api.get(path, _newest, needs=_NEEDS) > int(run)
+
+
+def _receipt(body: object) -> str:
+    return str(fields.optional(body, "pipeline_id", int) or "pending")
 
 
 def _newest(body: object) -> int:

@@ -1,6 +1,6 @@
 """What pools need from every CI system."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from keyrun.forge.protocol import Forge, Report
@@ -84,6 +84,10 @@ class Queue(Protocol):
 
     def job(self, job: str, run: str) -> Seen | None: ...
 
+    def jobs(self, runs: Mapping[str, str]) -> Iterator[Seen]:
+        """`runs` has each job's run, by its ID. One that its system does not know counts as canceled."""
+        return (self.job(job, run) or gone(job, run) for job, run in runs.items())
+
     def trigger(self, job: Seen, is_protected: Callable[[str], bool]) -> Trigger: ...
 
     def register(self, name: str, label: str, job: str | None) -> Registered: ...
@@ -104,6 +108,10 @@ class Queue(Protocol):
 
     def mark(self, mark: Mark, earlier: str | None) -> str | None:
         """`earlier` is what the last call for this commit returned."""
+
+
+def gone(job: str, run: str) -> Seen:
+    return Seen(job, run, "", (), "ended", conclusion="canceled")
 
 
 def mark_on(forge: Forge, mark: Mark, earlier: str | None) -> str | None:
