@@ -1,6 +1,7 @@
 """Blobs in an S3-compatible bucket, with this machine's disk in front."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,9 @@ from obstore.store import S3Store
 from keyrun.model.errors import MachineError
 from keyrun.model.ids import Digest
 from keyrun.store.blobs import BadBlob, Blobs
+
+_SMALLEST_PART, _MOST_PARTS = 5 << 20, 10_000
+"""S3's limits on one upload."""
 
 
 class BucketBlobs(Blobs):
@@ -49,9 +53,10 @@ class BucketBlobs(Blobs):
                 yield from (os.path.basename(o["path"]) for o in page if o["last_modified"].timestamp() < before)
 
     def _send(self, digest: str) -> None:
+        path = Path(self.path(digest))
         with bucket_errors():
-            # Each piece on its way is in memory.
-            self._bucket.put(self._name(digest), Path(self.path(digest)), max_concurrency=4)
+            # Each part on its way is in memory.
+            self._bucket.put(self._name(digest), path, chunk_size=part_size(path.stat().st_size), max_concurrency=4)
 
     def _name(self, digest: str) -> str:
         return f"{self._prefix}/{digest[:2]}/{digest}"
@@ -60,10 +65,16 @@ class BucketBlobs(Blobs):
         return False  # the copy here says nothing of the bucket
 
 
+def part_size(size: int) -> int:
+    return max(_SMALLEST_PART, -(-size // _MOST_PARTS))
+
+
 def open_bucket(url: str, endpoint: str | None = None, region: str | None = None) -> S3Store:
     given: Any = {name: value for name, value in (("endpoint", endpoint), ("region", region)) if value}
+    given["disable_bulk_delete"] = True  # blobs go one by one, and not every such service has that call
+    # Silence must end a request well within the three minutes in which it is tried again.
+    options: Any = {"allow_http": str(endpoint).startswith("http:"), "timeout": "30m", "read_timeout": "1m"}
     with bucket_errors():
-        options: Any = {"allow_http": str(endpoint).startswith("http:"), "timeout": "30m"}
         bucket = S3Store.from_url(url, config=given, client_options=options, retry_config={"max_retries": 4})
         bucket.list_with_delimiter("none")  # a wrong address or key should stop the start, and not the first task
     return bucket
@@ -71,8 +82,12 @@ def open_bucket(url: str, endpoint: str | None = None, region: str | None = None
 
 @contextmanager
 def bucket_errors() -> Iterator[None]:
+    """Only a missing object stays a FileNotFoundError. obstore calls every 404 that, a missing bucket's too."""
     try:
         yield
-    except BaseError as error:
-        message = f"the bucket failed: {str(error).splitlines()[0]}"
+    except (BaseError, FileNotFoundError) as error:
+        code = re.search(r"<Code>(\w+)</Code>", str(error))
+        if isinstance(error, FileNotFoundError) and (not code or code[1] == "NoSuchKey"):
+            raise
+        message = f"the bucket failed{f' with {code[1]}' if code else ''}: {str(error).splitlines()[0]}"
         raise MachineError("bucket_unavailable", message, "Check [bucket] in keyrun.toml, and its keys.") from None
