@@ -1,8 +1,10 @@
 """Carrying wakes out on DBOS, which has the queues, the timers and the recovery after a crash."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,7 +21,9 @@ _QUEUES = {"timers": None, "sources": 8, "changes": 3, "plans": 4, "reports": 4,
 _QUEUES |= {"insights": 2, "merges": 4, "rechecks": 1, "notices": 4, "deliveries": 4}
 """How many of each run at once on one server. Planning is bound by the processor."""
 _UNHURRIED = ("culprits", "audits", "slow", "insights", "rechecks")
-"""Polling is most of an idle server's work. New work does not wait for it, unless its queue is full."""
+"""Polling is most of an idle server's work. New work does not wait for it."""
+_POLL_S, _UNHURRIED_POLL_S = 0.5, 5.0
+_REFILL_PAUSES_S = (0.01, 0.05, 0.25, 1, 4)
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _LONGEST_PAUSE_S = 60
 _REPAIR_EVERY_S = 10
@@ -40,6 +44,7 @@ class Durable:
         self._chores = chores
         self._server = server
         self._repaired_at = 0.0
+        self._running: dict[str, set[str]] = {name: set() for name in _QUEUES}
         common: dict[str, Any] = {"system_database_url": hub.db.url, "serializer": DBOSPortableJSONSerializer()}
         own = {"name": "keyrun", "application_version": _VERSION, "executor_id": server, "log_level": "WARNING"}
         DBOS(config={**common, **own, "sys_db_pool_size": 8})  # type: ignore[typeddict-item]
@@ -50,7 +55,8 @@ class Durable:
 
         @DBOS.workflow(name="wake")
         def wake(kind: Kind, subject: str) -> None:
-            perform(kind, subject)
+            with self._slot(self._chores[kind].queue, DBOS.workflow_id or ""):
+                perform(kind, subject)
 
         self._client = DBOSClient(**common, application_name="keyrun", lazy=True)
 
@@ -58,10 +64,11 @@ class Durable:
         self._hub.wakes.engine = self
         DBOS.launch()
         for name, concurrency in _QUEUES.items():
-            interval_s = 5 if name in _UNHURRIED else 0.5
+            interval_s = _UNHURRIED_POLL_S if name in _UNHURRIED else _POLL_S
             DBOS.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=interval_s)
 
     def stop(self) -> None:
+        self._hub.stopping.set()
         DBOS.destroy(workflow_completion_timeout_sec=2)
 
     def enqueue(self, workflow: str, kind: Kind, subject: str, priority: int, delay_s: float) -> None:
@@ -123,6 +130,27 @@ class Durable:
                 self._db.execute(query, (failures, kind, subject))
                 self._hub.wakes.enqueue(kind, subject, priority, delay_s or 0)
         DBOS.wake_queue(self._chores[kind].queue)
+
+    @contextmanager
+    def _slot(self, queue: str, workflow: str) -> Iterator[None]:
+        """DBOS frees a slot a moment after its workflow's code has ended, and would fill it only at its next poll."""
+        self._running[queue].add(workflow)
+        try:
+            yield
+        finally:
+            was_full = self._is_full(queue)
+            self._running[queue].discard(workflow)
+            if was_full:
+                threading.Thread(target=self._refill, args=(queue,), daemon=True).start()
+
+    def _refill(self, queue: str) -> None:
+        for pause_s in _REFILL_PAUSES_S:
+            if self._hub.stopping.wait(pause_s) or self._is_full(queue):
+                return
+            DBOS.wake_queue(queue)
+
+    def _is_full(self, queue: str) -> bool:
+        return (limit := _QUEUES[queue]) is not None and len(self._running[queue]) >= limit
 
     def _row(self, kind: Kind, subject: str) -> Any:
         query = "SELECT workflow, calls, failures, priority FROM wakes WHERE kind = ? AND subject = ?"
