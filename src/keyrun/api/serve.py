@@ -24,7 +24,7 @@ from keyrun.ci import chores
 from keyrun.ci.durable import Durable
 from keyrun.ci.expiry import tidy_this_machine
 from keyrun.ci.home import Home
-from keyrun.ci.hub import Hub
+from keyrun.ci.hub import Hub, database_errors
 from keyrun.ci.invitations import first_link
 from keyrun.model.errors import MachineError
 from keyrun.pools import chores as pool_chores
@@ -43,7 +43,7 @@ def serve(home: Home, listener: socket.socket, console: Callable[[Hub], Pages]) 
     log_as_json()
     gc.set_threshold(50_000)
     sys.setswitchinterval(0.001)  # each query of a request waits this long for a thread that is planning
-    with Hub(home) as hub, ExitStack() as cleanup:
+    with database_errors(), Hub(home) as hub, ExitStack() as cleanup:
         _ = hub.vault, hub.blobs, hub.downloads  # a wrong key or bucket stops the start
         if address := hub.config.cache.grpc_listen:
             bind(address).close()  # and so does a port that is taken

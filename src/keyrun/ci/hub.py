@@ -2,8 +2,8 @@
 
 import json
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Self
 
@@ -30,12 +30,18 @@ from keyrun.store.store import Store
 
 
 def open_database(home: Home, revision: str = "head") -> Database:
-    try:
+    with database_errors():
         db = Database(home.database_url)
         upgrade(db, revision)
+    return db
+
+
+@contextmanager
+def database_errors() -> Iterator[None]:
+    try:
+        yield
     except sqlalchemy.exc.DBAPIError as error:
         raise database_failed(error) from None
-    return db
 
 
 def open_home_blobs(home: Home, staging: str, name: str = "blobs") -> Blobs:
