@@ -3,9 +3,11 @@
 import os
 import re
 import socket
+import stat
 import subprocess
 import threading
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -53,6 +55,24 @@ def test_a_claim_takes_a_waiting_guest_and_destroys_it_and_the_pool_grows_with_d
             assert one is not other and one.is_alive and other.is_alive
         wait_until(lambda: pool.waiting == 2)
     assert not guests()
+
+
+def test_a_snapshot_is_restored_and_qemu_is_never_handed_it_as_a_file(programs, tmp_path, monkeypatch):
+    """Its newest releases refuse one."""
+    warnings, handed, command = [], [], qemu.command
+
+    def watched(host, shape, fds):
+        handed.extend([stat.S_ISSOCK(os.fstat(fds.snapshot).st_mode)] if fds.snapshot else [])
+        return command(host, shape, fds)
+
+    monkeypatch.setattr(qemu, "command", watched)
+    launcher = Launcher([os.path.dirname(os.path.dirname(programs["bwrap"]))])
+    with closing(Namespaces(launcher, programs["bwrap"], None, bool)) as sandbox:
+        settings, observer = VmSettings(accelerator="tcg"), SimpleNamespace(warning=warnings.append)
+        starter = Starter(sandbox, settings, str(CACHE / "keyrun"), observer)
+        image = Images(str(tmp_path), [microvm.key()]).open(str(microvm.image()))
+        starter.start(image, qemu.shape_for(1, 4 << 30), threading.Event()).destroy()
+    assert (handed, warnings) == ([True], [])
 
 
 def test_qemu_has_a_place_for_each_function_of_eight_gpus():

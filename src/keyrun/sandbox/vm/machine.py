@@ -3,6 +3,7 @@
 import glob
 import os
 import select
+import shutil
 import socket
 import subprocess
 import threading
@@ -66,7 +67,10 @@ class Guest:
             self.monitor = self._cleanup.enter_context(closing(Monitor(monitor, self.patience_s)))
             for end in (self._port, self._serial):
                 self._cleanup.enter_context(end).setblocking(False)
-            fds = qemu.Descriptors(their_monitor.fileno(), their_port.fileno(), self.image.root, snapshot)
+            fds = qemu.Descriptors(their_monitor.fileno(), their_port.fileno(), self.image.root)
+            if snapshot is not None:
+                state, their_state = self._snapshot_line(theirs)
+                fds = fds._replace(snapshot=their_state)
             files = {qemu.KERNEL: self.image.kernel, qemu.INITRAMFS: self.image.initramfs + agent_archive()}
             copied = {path: in_memory(data, theirs) for path, data in files.items()}
             access, groups = host_access(host.accelerator, self.shape)
@@ -82,6 +86,10 @@ class Guest:
         self._cleanup.callback(self._process.end)
         self._process.release(limiter, None)
         with self.watched():
+            if snapshot is not None:
+                # A QEMU that hangs up has either read enough or ended, and the monitor tells which.
+                with state, suppress(ConnectionError), open(snapshot, "rb", closefd=False) as saved:
+                    state.sendfile(saved)
             self.monitor.call("qmp_capabilities")
             while self.monitor.call("query-status")["status"] != "running":
                 self._pause(cancel)
@@ -89,9 +97,16 @@ class Guest:
 
     def save(self, descriptor: int, cancel: threading.Event) -> None:
         with self.watched():
-            self.monitor.call("getfd", descriptor, fdname="snapshot")
+            with ExitStack() as theirs:
+                state, their_state = self._snapshot_line(theirs)
+                self.monitor.call("getfd", their_state, fdname="snapshot")
             self.monitor.call("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
             self.monitor.call("migrate", uri="fd:snapshot")
+            try:
+                with state, state.makefile("rb") as sent, open(descriptor, "wb", closefd=False) as saved:
+                    shutil.copyfileobj(sent, saved, MIB)
+            except OSError as error:
+                raise MonitorFailed(f"its snapshot could not be written: {error}") from None
             while (status := self.monitor.call("query-migrate")["status"]) != "completed":
                 if status == "failed":
                     raise MonitorFailed("its snapshot could not be written")
@@ -141,6 +156,12 @@ class Guest:
     def failure(self, why: str) -> GuestFailed:
         why = "".join(each if each.isprintable() else "?" for each in why[:500])
         return GuestFailed(why, self.image.digest, has_started=self.has_started)
+
+    def _snapshot_line(self, theirs: ExitStack) -> tuple[socket.socket, int]:
+        """Our end and QEMU's. Its newest releases refuse a plain file here, and its oldest have no other way to one."""
+        ours, other = socket.socketpair()
+        self._cleanup.enter_context(ours).settimeout(self.patience_s)
+        return ours, theirs.enter_context(other).fileno()
 
     def _greet(self, cancel: threading.Event) -> None:
         """What is sent before the agent has opened its port is lost, so it is asked until it answers."""
