@@ -22,14 +22,19 @@ from keyrun.model.results import Execution
 from keyrun.plan.manifest import Manifest
 from keyrun.signing.dsse import verify
 from keyrun.signing.statement import statement
+from keyrun.store.blobs import BadBlob
 from keyrun.store.trees import EMPTY_TREE, contents_of, read_tree
 
 
 def accept(hub: Hub, caller: Caller, lease_id: str, execution: Execution, seconds: float) -> None:
     lease, job = leases.held(hub, caller, lease_id)
     manifest = leases.manifest_of(hub, job)
-    _check(hub, lease, job, manifest, execution)
-    work = Work(manifest, Environment.decode(hub.blobs.read(job.spec.environment)), job.spec.kind, None)
+    try:
+        _check(hub, lease, job, manifest, execution)
+        work = Work(manifest, Environment.decode(hub.blobs.read(job.spec.environment)), job.spec.kind, None)
+    except BadBlob:  # one that the worker was told not to send, since the records had it
+        holdings.forget_lost(hub, [*execution.blobs, *execution.trees])
+        raise
     change = CHANGES.get(hub.db, job.change)._replace(tier=job.tier, scope=job.scope)
     with open_session(hub, REPOS.get(hub.db, job.repository), change) as session, hub.db.transaction():
         lease, job = leases.held(hub, caller, lease_id)

@@ -87,13 +87,18 @@ def withdraw_if_lost(hub: Hub, repository: str, tree: Digest) -> bool:
     digests = [tree]
     with suppress(BadBlob):
         digests += contents_of(hub.blobs, [tree])
-    if tree == EMPTY_TREE or None not in [_size_if_sound(hub, digest) for digest in digests]:
+    if not forget_lost(hub, digests):
         return False
     with hub.db.transaction():
         query = "UPDATE executions SET evicted = 1 WHERE repository = ? AND outputs = ? AND evicted = 0 RETURNING id"
         executions = hub.db.column(query, repository, tree)
         hub.db.executemany("DELETE FROM results WHERE execution = ?", [(execution,) for execution in executions])
     return True
+
+
+def forget_lost(hub: Hub, digests: Iterable[Digest]) -> bool:
+    """Returns whether any is gone or damaged."""
+    return None in [_size_if_sound(hub, digest) for digest in digests if digest != EMPTY_TREE]
 
 
 def _size_if_sound(hub: Hub, digest: str) -> int | None:

@@ -12,7 +12,7 @@ from keyrun.execute.search import Search, lacking_inputs
 from keyrun.execute.terms import Terms
 from keyrun.model.errors import PASSING_FAULTS, Canceled, KeyrunError, MachineError
 from keyrun.model.plain import plain, revive
-from keyrun.model.results import LIVE_LOG_SIZE
+from keyrun.model.results import LIVE_LOG_SIZE, Execution
 from keyrun.model.units import MIB
 from keyrun.remote.client import Client, Unreachable
 from keyrun.remote.inputs import Inputs
@@ -20,6 +20,7 @@ from keyrun.remote.messages import Assignment, Started
 from keyrun.remote.transfer import Shelf, upload
 from keyrun.signing.dsse import Signer
 from keyrun.store.disk import as_machine_error
+from keyrun.store.store import Store
 from keyrun.toolchains import host
 from keyrun.worker.bench import Bench
 
@@ -38,6 +39,8 @@ _ELSEWHERE_MAY_WORK = (
     "vm_unavailable",
     "stopped",
 )
+_SERVER_LACKS_A_BLOB = ("evicted", "damaged", "bad_result")
+"""It may find that it has lost one which it did not ask for. It then asks for it."""
 _LOG_PIECE = MIB // 2
 
 _log = logging.getLogger(__name__)
@@ -109,9 +112,17 @@ class Attempt:
             self._post("search", found=found, seconds=self._seconds)
             return
         execution = executor.execute(work, terms)
+        try:
+            self._hand_in(store, execution)
+        except KeyrunError as error:
+            if error.code not in _SERVER_LACKS_A_BLOB:
+                raise
+            self._hand_in(store, execution)
+        _log.info("ended a task", extra={"lease": self.lease, "task": assignment.task, "verdict": execution.verdict})
+
+    def _hand_in(self, store: Store, execution: Execution) -> None:
         self._patiently(partial(upload, self._client, store, self.lease, execution))
         self._post("result", execution=plain(execution), seconds=self._seconds)
-        _log.info("ended a task", extra={"lease": self.lease, "task": assignment.task, "verdict": execution.verdict})
 
     def _post(self, what: str, **body: Any) -> Any:
         return self._patiently(lambda: self._client.post(f"{self._path}/{what}", **body))
