@@ -9,10 +9,10 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.markdown import EXCUSES, described, fenced
 from keyrun.ci.questions import failures_of
 from keyrun.ci.repositories import run_page
-from keyrun.ci.rows import CHANGES, Change, Repo, RunRow
+from keyrun.ci.rows import CHANGES, Change, Repo, RunRow, new_id
 from keyrun.ci.runs import latest_runs
 from keyrun.ci.sources import active_repo
-from keyrun.forge.protocol import Annotation, Report, ReportState
+from keyrun.forge.protocol import Annotation, Forge, Report, ReportState
 from keyrun.local.failures import Failure
 from keyrun.model.ids import GitId, canonical_json, digest_of
 from keyrun.model.results import UNFINISHED
@@ -21,6 +21,7 @@ _WORST_FIRST: tuple[ReportState, ...] = ("failed", "error", "held", "running", "
 _FAILURES_SHOWN = 10
 _POSTED = """INSERT INTO reports VALUES (?, ?, ?, ?, ?) ON CONFLICT (repository, commit_id, context)
              DO UPDATE SET digest = excluded.digest, receipt = excluded.receipt"""
+_NOTED = "SELECT digest FROM reports WHERE repository = ? AND commit_id = ? AND context = ?"
 
 
 class _Standing(NamedTuple):
@@ -53,10 +54,22 @@ def report(hub: Hub, subject: str) -> None:
         digest = digest_of(canonical_json([state, title, run and (run.id, run.status in UNFINISHED)]))
         before, receipt = posted.get(context, (None, None))
         if digest != before and (before or state != "canceled"):
-            # A post may arrive though its answer does not.
-            hub.db.execute(_POSTED, (name, commit, context, "unknown", receipt))
-            receipt = forge.post(GitId(commit), _report(hub, context, standing), receipt)
-            hub.db.execute(_POSTED, (name, commit, context, digest, receipt))
+            _post(hub, forge, (name, commit, context), _report(hub, context, standing), digest, receipt)
+
+
+def _post(hub: Hub, forge: Forge, which: tuple[str, str, str], said: Report, digest: str, receipt: str | None) -> None:
+    """A post may arrive though its answer does not, and after that of a server which has taken this one for dead."""
+    noted = mark = new_id("unknown")
+    hub.db.execute(_POSTED, (*which, mark, receipt))
+    try:
+        receipt, noted = forge.post(GitId(which[1]), said, receipt), digest
+    finally:
+        with hub.db.transaction():
+            if hub.db.value(_NOTED, *which) == mark:
+                hub.db.execute(_POSTED, (*which, noted, receipt))
+            else:  # there is no telling which of the two the forge shows
+                hub.db.execute(_POSTED, (*which, "unknown", None))
+                hub.wakes.wake("report", " ".join(which[:2]))
 
 
 def _harmless(standing: _Standing) -> _Standing:
