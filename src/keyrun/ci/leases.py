@@ -124,8 +124,11 @@ def try_again(hub: Hub, lease: Lease, job: Job) -> bool:
 
 
 def expire(hub: Hub) -> None:
-    """In a transaction."""
-    for lease in LEASES.select(hub.db, "ending IS NULL AND expires_at < ?", time.time()):
+    """In a transaction. What a clock wrote before it was set back would otherwise wait for that time to come again."""
+    now, length = time.time(), hub.config.lease
+    hub.db.execute("UPDATE leases SET expires_at = ?1 WHERE ending IS NULL AND expires_at > ?1", (now + length,))
+    hub.db.execute("UPDATE jobs SET failed_at = ?1 WHERE state = 'queued' AND failed_at > ?1", (now,))
+    for lease in LEASES.select(hub.db, "ending IS NULL AND expires_at < ?", now):
         lose(hub, lease, f"the worker {WORKERS.get(hub.db, lease.worker).name} was lost")
 
 
