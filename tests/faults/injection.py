@@ -108,7 +108,7 @@ class Injector:
         return self._site.machines[fault.target].full(fault.way)
 
     def _skew(self, fault):
-        return self._site.machines[fault.target].skewed(fault.way)
+        return self._site.machines[fault.target].clock.skewed(fault.way)
 
     @contextmanager
     def _crash(self, _):

@@ -2,35 +2,31 @@
 
 import os
 import shutil
-import struct
 import subprocess
-import sys
 import threading
-import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from obstore.store import S3Store
 
+from tests.faults.clock import Clock
 from tests.faults.relay import Relay
+from tests.support.services import kill_tree
 from tests.support.site import Process, Site
 
-SETTINGS = {"lease": "5s", "poll_forge": "4s", "audit_sample": 0}
+SETTINGS = {"lease": "5s", "poll_forge": "6s", "await_pull_request": "3s", "audit_sample": 0}
 TIERS = ("protected", "shared", "shared", "protected")
 
 
 class Machine:
-    def __init__(self, process, clock_library, cleanup):
+    def __init__(self, process, cleanup):
         self.name, self.process = process.home.parent.name, process
         self.exits = 0
         """By itself, and not by a fault."""
         self._power = threading.Lock()
-        self._skew = process.home.with_name("skew")
-        self._skew.write_bytes(bytes(8))
-        preload = {"LD_PRELOAD": str(clock_library), "SKEW_FILE": str(self._skew)}
-        self._python = ["env", *map("=".join, preload.items()), sys.executable]
-        process.command = [*self._mount_disk(cleanup), *self._python, *process.command]
+        self.clock = Clock(process)
+        process.command = [*self._mount_disk(cleanup), *process.command]
 
     def _mount_disk(self, cleanup):
         """Over its home, in a mount namespace. Returns the command that enters that."""
@@ -59,8 +55,10 @@ class Machine:
 
     @contextmanager
     def killed(self):
+        """With all that it has started, as by a power cut."""
         with self._power:
-            self.process.stop()
+            kill_tree(self.process.process.pid)
+            self.process.process.wait()
             try:
                 yield
             finally:
@@ -78,20 +76,6 @@ class Machine:
         finally:
             filler.unlink()
 
-    @contextmanager
-    def skewed(self, seconds):
-        self._set_skew(seconds)
-        try:
-            told = subprocess.check_output([*self._python, "-Sc", "import time; print(time.time())"])
-            assert abs(float(told) - time.time() - seconds) < abs(seconds) / 2, "the clock was not moved"
-            yield
-        finally:
-            self._set_skew(0)
-
-    def _set_skew(self, seconds):
-        with self._skew.open("r+b") as stream:
-            stream.write(struct.pack("q", seconds))
-
 
 class FragileSite(Site):
     def __init__(self, folder, postgres, minio):
@@ -103,9 +87,6 @@ class FragileSite(Site):
         self.machines, self.relays = {}, {}
         self._cleanup, self._closing = ExitStack(), threading.Event()
         self._supervisor = threading.Thread(target=self._supervise)
-        self._clock = folder / "clock.so"
-        source = Path(__file__).with_name("clock.c")
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", self._clock, source, "-ldl"], check=True)
 
     def __enter__(self):
         for server in self.servers:
@@ -132,7 +113,7 @@ class FragileSite(Site):
         self.workers.append(self._house(worker).start())
 
     def _house(self, process):
-        machine = Machine(process, self._clock, self._cleanup)
+        machine = Machine(process, self._cleanup)
         self.machines[machine.name] = machine
         return process
 

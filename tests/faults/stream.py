@@ -13,8 +13,8 @@ from tests.faults import oracle
 from tests.support.github_site import OnGitHub, install_app
 
 _PAUSE_S = 1.5
-_MOST_WAITING = 6
-"""Pull requests of one repository. A site that is mostly broken would otherwise only fall behind."""
+_MOST_WAITING = 3
+"""Unjudged heads of one repository. A site that is mostly broken, on a busy machine, would only fall behind."""
 _CONCLUSIONS = {"success": "passed", "failure": "failed", "error": "failed", "cancelled": "canceled"}
 
 
@@ -46,12 +46,13 @@ class Source:
         for branch, push in list(self.open.items()):
             if self.check_of(push) and not self.is_machines_fault(push):
                 self._close(branch, push)
-        choice, waiting = self._rng.random(), [each for each in self.open.values() if not self.check_of(each)]
-        if choice < 0.2:
+        if sum(not self.check_of(each) for each in (self.main, *self.open.values())) >= _MOST_WAITING:
+            return
+        if (choice := self._rng.random()) < 0.2:
             self.push_main(self._value("l"))
         elif choice < 0.35 and self.open:
             self._push_again(self._rng.choice(sorted(self.open)), {"r": self._value("r")})
-        elif len(waiting) < _MOST_WAITING:
+        else:
             self.open_pull()
 
     def push_main(self, value):
@@ -62,7 +63,8 @@ class Source:
         return self.main
 
     def open_pull(self):
-        branch, is_bad = f"work-{next(self._numbers)}", len(self.pushes) == 1 or self._rng.random() < 0.25
+        branch = f"{self._rng.choice(('agent', 'agent', 'work'))}/{next(self._numbers)}"
+        is_bad = len(self.pushes) == 1 or self._rng.random() < 0.25
         files = {"r": self._value("r"), "mood": "bad" if is_bad else "good"}
         commit = self.on.project.push(branch, files, self._message(), start=self.main.commit)
         number = self.on.hub.open_pull(self.on.slug, branch)

@@ -23,7 +23,7 @@ from tests.faults.stream import Stream
 from tests.support import services
 from tests.support.github import github
 from tests.support.repo import Repo, wait_until
-from tests.support.site import Site
+from tests.support.site import UNFINISHED, Site
 
 pytestmark = pytest.mark.faults
 
@@ -31,8 +31,8 @@ SEED = int(os.environ.get("KEYRUN_FAULTS_SEED", "1"))
 COUNT = int(os.environ.get("KEYRUN_FAULTS", len(KINDS)))
 ROUND = 125
 """The site must come to rest after so many faults. Otherwise a later restart could free what was stuck."""
-PATIENCE_S = 200
-"""A chore that keeps failing pauses for up to a minute, and the least skew that must show is five."""
+PATIENCE_S = 150
+"""Without progress. A chore that keeps failing pauses for up to a minute, and a skew of five must show."""
 
 
 def test_no_fault_loses_a_run_or_a_charge_or_makes_a_result_wrong(tmp_path):
@@ -76,16 +76,19 @@ def test_no_fault_loses_a_run_or_a_charge_or_makes_a_result_wrong(tmp_path):
 
 
 def at_rest(site, stream, found, checks=invariants.CHECKS):
-    """What does not come right is added to `found`, so that one breach does not hide what a long run has still to show."""
-    deadline = time.monotonic() + PATIENCE_S
+    """What does not come right is added to `found`, so that one breach does not end a long run."""
     for server in site.servers:
         wait_until(lambda server=server: services.answers(f"{server.url}/healthz"), 0.2, PATIENCE_S)
+    first_seen = {}
     while new := {*breaches(seen := Evidence.of(site, stream), checks)} - found:
+        # Each is timed from when a run last ended, since a busy machine may take long over many.
+        ended = sum(run["status"] not in UNFINISHED for run in seen.runs)
         for breach in new:
-            if breach.startswith("wrong:") or time.monotonic() > deadline:
+            since = first_seen.setdefault((breach, ended), time.monotonic())
+            if breach.startswith("wrong:") or time.monotonic() - since > PATIENCE_S:
                 print(breach)
                 found.add(breach)
-        time.sleep(0.5 + len(seen.runs) / 500)
+        time.sleep(0.5 + len(seen.runs) / 200)
     return seen
 
 

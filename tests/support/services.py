@@ -79,6 +79,28 @@ def running(command, env, log, is_ready, stop=signal.SIGKILL):
         process.wait()
 
 
+def kill_tree(pid):
+    """SIGKILL for a child of ours that has not been waited for, and for its descendants. Returns when all are gone."""
+    found, handles = [pid], []
+    for each in found:
+        with suppress(ProcessLookupError, FileNotFoundError):
+            handles.append(os.pidfd_open(each))
+            signal.pidfd_send_signal(handles[-1], signal.SIGSTOP)  # or it would start more, and reap these
+            found += [int(n) for task in Path(f"/proc/{each}/task").iterdir() for n in _children(task)]
+    for handle in handles:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+    for handle in handles:
+        select.select([handle], [], [])
+        os.close(handle)
+
+
+def _children(task):
+    with suppress(ProcessLookupError, FileNotFoundError):
+        return (task / "children").read_text().split()
+    return []
+
+
 class Postgres:
     def __init__(self, folder):
         self.bin = program("postgres").parent
@@ -108,17 +130,7 @@ class Postgres:
 
     def crash(self):
         """SIGKILL for each of its processes, so that the next start replays its log."""
-        first = int((self._data / "postmaster.pid").read_text().split()[0])
-        os.kill(first, signal.SIGSTOP)  # or it would start more
-        os.waitid(os.P_PID, first, os.WSTOPPED)
-        own = [
-            os.pidfd_open(int(n)) for n in (*Path(f"/proc/{first}/task/{first}/children").read_text().split(), first)
-        ]
-        for process in own:
-            signal.pidfd_send_signal(process, signal.SIGKILL)
-        for process in own:  # it will not start while one of them has its shared memory
-            select.select([process], [], [])
-            os.close(process)
+        kill_tree(int((self._data / "postmaster.pid").read_text().split()[0]))
         self.stop()
 
     def new_database(self):
