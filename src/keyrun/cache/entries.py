@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from keyrun.cache.catalog import protocol_named
 from keyrun.model.errors import UsageError
 from keyrun.model.ids import Digest
+from keyrun.signing.in_toto import statement_about
 
 Tier = Literal["job", "node", "server", "bucket", "upstream"]
 PREDICATE_TYPE = "urn:keyrun:cache-entry:v1"
@@ -39,12 +40,7 @@ class Entry(NamedTuple):
 
 def statement(entry: Entry) -> dict[str, Any]:
     about = {name: getattr(entry, name) for name in ("space", "protocol", "key", "size", "headers", "writer")}
-    return {
-        "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": "entry", "digest": {"sha256": entry.digest}}],
-        "predicateType": PREDICATE_TYPE,
-        "predicate": about,
-    }
+    return statement_about({"entry": entry.digest}, PREDICATE_TYPE, about)
 
 
 def is_key(key: str) -> bool:

@@ -1,9 +1,7 @@
 """The commands of the cache for other tools."""
 
-import os
 import sys
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import click
 
@@ -14,7 +12,7 @@ from keyrun.cli import cache_text
 from keyrun.cli.commands import cache
 from keyrun.cli.options import json_option, seconds
 from keyrun.cli.output import write
-from keyrun.cli.place import here_or_there
+from keyrun.cli.place import here_or_there, route
 from keyrun.model.errors import UsageError
 from keyrun.model.text import printable
 
@@ -103,7 +101,15 @@ def revoke(writer: str, as_json: bool) -> None:
 @json_option
 def purge(writer: str, dry_run: bool, as_json: bool) -> None:
     """End a token, remove its entries from every tier, and list who read them."""
-    _operate(values.Purge, "purge", f"POST {_of(writer)}/purge", as_json, cache_text.purge, writer, dry_run=dry_run)
+    _operate(
+        values.Purge,
+        "purge",
+        f"POST {route('cache/writers', writer)}/purge",
+        as_json,
+        cache_text.purge,
+        writer,
+        dry_run=dry_run,
+    )
 
 
 @cache.command()
@@ -122,7 +128,13 @@ def stats(repo: str | None, days: int, as_json: bool) -> None:
 def show(writer: str, limit: int, as_json: bool) -> None:
     """Show what a token has written and restored, and who has read its entries."""
     _operate(
-        values.WriterDetails, "writer_details", f"GET {_of(writer)}", as_json, cache_text.details, writer, limit=limit
+        values.WriterDetails,
+        "writer_details",
+        f"GET {route('cache/writers', writer)}",
+        as_json,
+        cache_text.details,
+        writer,
+        limit=limit,
     )
 
 
@@ -134,11 +146,15 @@ def _end(writer: str, outcome: values.State, as_json: bool) -> None:
         return end_token(hub, OPERATOR, writer, outcome)
 
     here_or_there(
-        values.WriterInfo, here, lambda c: c.post(f"{_of(writer)}/end", outcome=outcome), as_json, cache_text.ended
+        values.WriterInfo,
+        here,
+        lambda c: c.post(f"{route('cache/writers', writer)}/end", outcome=outcome),
+        as_json,
+        cache_text.ended,
     )
 
 
-def _operate(kind: Any, operation: str, route: str, as_json: bool, render: Any, *named: str, **query: Any) -> None:
+def _operate(kind: Any, operation: str, request: str, as_json: bool, render: Any, *named: str, **query: Any) -> None:
     def here(hub: "Hub") -> Any:
         from keyrun.auth.roles import OPERATOR
         from keyrun.ci import cache
@@ -148,9 +164,5 @@ def _operate(kind: Any, operation: str, route: str, as_json: bool, render: Any, 
             hub.cache.tally.settle()
         return getattr(cache, operation)(hub, OPERATOR, *named, **query)
 
-    method, path = route.split()
+    method, path = request.split()
     here_or_there(kind, here, lambda client: client.call(method, path, query=query), as_json, render)
-
-
-def _of(writer: str) -> str:
-    return f"/cache/writers/{quote(os.fsencode(writer), '')}"

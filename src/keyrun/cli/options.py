@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, get_args
 
 import click
@@ -54,3 +54,12 @@ def seconds(option: str, duration: str) -> float:
         return parse_duration_ms(duration) / 1000
     except ValueError as error:
         raise UsageError("usage", f"{option}: {error}", "Write a duration such as 10s, 30m or 720h.") from None
+
+
+def changes_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given. An empty text clears a list."""
+    return {
+        name: list(filter(None, value)) if isinstance(value, tuple) else value
+        for name, value in options.items()
+        if value not in ((), None)
+    }

@@ -72,6 +72,13 @@ def connect() -> "closing[Client]":
     return closing(Client.from_environment())
 
 
+def route(kind: str, name: str) -> str:
+    """Of one thing that the user has named, in any bytes."""
+    from urllib.parse import quote
+
+    return f"/{kind}/{quote(os.fsencode(name), '')}"
+
+
 def ask(kind: type[T], call: Callable[["Client"], Any], as_json: bool, render: Callable[[T], str]) -> T:
     with connect() as client:
         value = revive(kind, call(client))

@@ -8,9 +8,9 @@ import click
 
 from keyrun.cli import pool_text
 from keyrun.cli.commands import pool
-from keyrun.cli.options import json_option, read_secret, seconds, stacked
-from keyrun.cli.place import ask, connect, pull_option, repo_option
-from keyrun.cli.pool_options import lane_options, read_lanes, read_size, route
+from keyrun.cli.options import changes_in, json_option, read_secret, seconds, stacked
+from keyrun.cli.place import ask, connect, pull_option, repo_option, route
+from keyrun.cli.pool_options import lane_options, read_lanes, read_size
 from keyrun.forge.queues.protocol import System
 from keyrun.model.errors import UsageError
 from keyrun.model.plain import plain
@@ -67,12 +67,7 @@ def _changes(
     warm_disk: str | None,
     **given: Any,
 ) -> dict[str, Any]:
-    """An empty text clears a list."""
-    body = {
-        name: list(filter(None, value)) if isinstance(value, tuple) else value
-        for name, value in given.items()
-        if value not in ((), None)
-    }
+    body = changes_in(given)
     if "sizes" in body:
         body["sizes"] = plain(list(map(read_size, body["sizes"])))
     if "allowed_hosts" in body:

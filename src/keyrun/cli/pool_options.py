@@ -1,9 +1,7 @@
 """What the commands that change a pool share with the one that simulates it."""
 
-import os
 import re
 from collections.abc import Sequence
-from urllib.parse import quote
 
 import click
 
@@ -42,7 +40,3 @@ def read_size(text: str) -> Machine:
         return read_machine(text)
     except ValueError as error:
         raise UsageError("usage", str(error), "Write 8c, big=32c,256GiB, gpu=8c,1gpu or vm=8c,kvm.") from None
-
-
-def route(kind: str, name: str) -> str:
-    return f"/{kind}/{quote(os.fsencode(name), '')}"

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from keyrun.cli.commands import repo
-from keyrun.cli.options import json_option, read_secret, stacked
+from keyrun.cli.options import changes_in, json_option, read_secret, stacked
 from keyrun.cli.place import ask
 
 _POLICY = {
@@ -54,13 +54,8 @@ _policy_options = stacked(
 
 
 def _policy(token_stdin: bool, **given: Any) -> dict[str, Any]:
-    """An empty text clears a list."""
     fields = {"agent_account": "agent_accounts", "agent_branch": "agent_branches", "submodule": "submodules"}
-    lists = {
-        fields.get(name, name): list(filter(None, value)) if isinstance(value, tuple) else value
-        for name, value in given.items()
-        if value not in (None, ())
-    }
+    lists = {fields.get(name, name): value for name, value in changes_in(given).items()}
     return lists | ({"token": read_secret("Token").strip()} if token_stdin else {})
 
 

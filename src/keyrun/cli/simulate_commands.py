@@ -12,8 +12,8 @@ from keyrun.cli import pool_text
 from keyrun.cli.commands import pool
 from keyrun.cli.options import json_option
 from keyrun.cli.output import show
-from keyrun.cli.place import connect
-from keyrun.cli.pool_options import lane_options, read_lanes, read_size, route
+from keyrun.cli.place import connect, route
+from keyrun.cli.pool_options import lane_options, read_lanes, read_size
 from keyrun.model.errors import UsageError
 from keyrun.model.plain import revive
 from keyrun.pools import values

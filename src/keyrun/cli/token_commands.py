@@ -1,13 +1,11 @@
 """`keyrun token`."""
 
-import os
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import click
 
 from keyrun.cli.options import json_option
-from keyrun.cli.place import here_or_there
+from keyrun.cli.place import here_or_there, route
 
 if TYPE_CHECKING:
     from keyrun.ci.hub import Hub
@@ -79,8 +77,6 @@ def revoke_token(token_id: str, keep_results: bool, as_json: bool) -> None:
         return revoke_token(hub, OPERATOR, token_id, keep_results=keep_results)
 
     def there(client: "Client") -> Any:
-        return client.call(
-            "DELETE", f"/tokens/{quote(os.fsencode(token_id), '')}", query={"keep_results": keep_results}
-        )
+        return client.call("DELETE", route("tokens", token_id), query={"keep_results": keep_results})
 
     here_or_there(RevokedToken, here, there, as_json, server_text.revoked)

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
-from contextlib import closing
 from typing import Any, Protocol, TypeVar
 
+from keyrun.client.actions_routes import ActionsRoutes
 from keyrun.forge.clients import split_url
 from keyrun.insights.direct import Direct
 from keyrun.insights.placement.values import Placements, Preview, Wanted
@@ -12,7 +12,7 @@ from keyrun.insights.settings import CostSettings, ShownSettings
 from keyrun.insights.values import Asked, ChangeVerdict, Costs, Overview, Rerun, Scope, Shown
 from keyrun.model.errors import KeyrunError, UsageError
 from keyrun.model.observer import Observer
-from keyrun.model.plain import plain, revive
+from keyrun.model.plain import plain
 from keyrun.remote.client import Client
 from keyrun.remote.naming import remote_addresses
 
@@ -39,10 +39,7 @@ class Source(Protocol):
     def save_settings(self, settings: CostSettings) -> ShownSettings: ...
 
 
-class Served:
-    def __init__(self, connect: Callable[[], Client]) -> None:
-        self._connect = connect
-
+class Served(ActionsRoutes):
     def overview(self, scope: Scope, show: Shown, limit: int | None) -> Overview:
         query = _query(scope) | {"show": show, "limit": _ALL_JOBS if limit is None else limit}
         return self._call(Overview, "GET", "overview", query=query)
@@ -67,10 +64,6 @@ class Served:
 
     def save_settings(self, settings: CostSettings) -> ShownSettings:
         return self._call(ShownSettings, "PUT", "settings", json=plain(settings))
-
-    def _call(self, kind: type[T], method: str, path: str, **options: Any) -> T:
-        with closing(self._connect()) as client:
-            return revive(kind, client.call(method, f"/actions/{path}", **options))
 
 
 def ask(

@@ -1,23 +1,15 @@
 """Requests to move jobs, and the CI policy. Only a server has them."""
 
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any, TypeVar
 from urllib.parse import quote
 
+from keyrun.client.actions_routes import ActionsRoutes
 from keyrun.insights.placement.policy import CiPolicy
 from keyrun.insights.placement.values import PlacementRequests, Wanted, WholeRequest
 from keyrun.model.errors import UsageError
-from keyrun.model.plain import plain, revive
-from keyrun.remote.client import Client
-
-T = TypeVar("T")
+from keyrun.model.plain import plain
 
 
-class Requests:
-    def __init__(self, connect: Callable[[], Client] = Client.from_environment) -> None:
-        self._connect = connect
-
+class Requests(ActionsRoutes):
     def make(self, repo: str | None, wanted: Wanted, reason: str | None) -> WholeRequest:
         body = {"repo": repo, "reason": reason or None, **wanted._asdict()}
         return self._call(WholeRequest, "POST", "placements", json=body)
@@ -42,10 +34,6 @@ class Requests:
 
     def save_policy(self, policy: CiPolicy) -> CiPolicy:
         return self._call(CiPolicy, "PUT", "policy", json=plain(policy))
-
-    def _call(self, kind: type[T], method: str, path: str, **options: Any) -> T:
-        with closing(self._connect()) as client:
-            return revive(kind, client.call(method, f"/actions/{path}", **options))
 
 
 def _path(number: str) -> str:

@@ -2,23 +2,19 @@
 
 import socket
 import ssl
-import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from http import HTTPStatus
+from http.client import responses
 
 import h11
 
 from keyrun.egress.addresses import PROXY, Origin, normalized, origin_of
 from keyrun.egress.authority import Authority
 from keyrun.egress.messages import Reply, Request, page
+from keyrun.egress.sockets import Acceptor
 from keyrun.model.units import MIB
 
-MAX_CONNECTIONS = 512
-"""Further ones wait their turn."""
 _CHUNK = 1 << 18
 _TLS_HANDSHAKE = b"\x16"
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 class Server:
@@ -28,37 +24,21 @@ class Server:
         self._answer = answer
         self._authority = authority
         self._note = note
-        self._room = threading.Semaphore(MAX_CONNECTIONS)
-        self._listener: socket.socket | None = None
+        self._acceptor = Acceptor("proxy", self._attend)
 
     def start(self, listener: socket.socket) -> None:
-        self._listener = listener
-        threading.Thread(target=self._accept, args=(listener,), name="proxy", daemon=True).start()
+        self._acceptor.start(listener)
 
     def stop(self) -> None:
-        """The connections have ended with the task's processes."""
-        if self._listener:
-            with suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.stop()
 
     def admits(self, headers: Mapping[str, str]) -> bool:
         """Asked before the body is read. Only the task can reach a task's listener."""
         return True
 
-    def _accept(self, listener: socket.socket) -> None:
-        with listener, suppress(OSError):
-            while self._room.acquire():
-                threading.Thread(target=self._attend, args=(listener.accept()[0],), name="proxy", daemon=True).start()
-
     def _attend(self, client: socket.socket) -> None:
-        try:
-            with client, suppress(OSError, h11.ProtocolError):
-                if client.family != socket.AF_UNIX:  # which a microVM's are
-                    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if target := self._converse(client, None):
-                    self.tunnel(client, target)
-        finally:
-            self._room.release()
+        if target := self._converse(client, None):
+            self.tunnel(client, target)
 
     def tunnel(self, client: socket.socket, target: Origin) -> None:
         # Some clients tunnel plain HTTP too.
@@ -131,7 +111,7 @@ def _send(client: socket.socket, connection: h11.Connection, reply: Reply, *, is
             (name.encode(), value.encode())
             for name, value in {"content-length": str(reply.size), **reply.headers}.items()
         ]
-        head = h11.Response(status_code=reply.status, reason=_PHRASES.get(reply.status, ""), headers=headers)
+        head = h11.Response(status_code=reply.status, reason=responses.get(reply.status, ""), headers=headers)
         pending = connection.send(head)
         while not is_head and (chunk := reply.body.read(_CHUNK)):
             client.sendall(pending + connection.send(h11.Data(chunk)))

@@ -6,6 +6,8 @@ from typing import Literal
 
 Plan = Literal["free", "pro", "team", "enterprise"]
 System = Literal["linux", "windows", "macos"]
+OTHER_SYSTEMS: dict[System, str] = {"macos": "macOS", "windows": "Windows"}
+"""Than Linux, as people spell them."""
 
 READ_ON = "2026-12-27"
 """From "Actions runner pricing" and "GitHub Actions billing" in GitHub's documentation."""

@@ -1,15 +1,14 @@
 """The tools for runner pools. They only read."""
 
 from collections.abc import Callable
-from contextlib import closing
 from typing import Annotated, Any
 from urllib.parse import quote
 
-import anyio
 from mcp.server.mcpserver import Context
 from mcp.types import CallToolResult
 from pydantic import Field
 
+from keyrun.mcp.calling import Calling
 from keyrun.mcp.common import Limit, Offset, PullRequest, Repo, answer
 from keyrun.mcp.pages import bounded, paged
 from keyrun.pools.values import JobStatus
@@ -20,9 +19,7 @@ _AT_ONCE = 4
 
 class PoolTools:
     def __init__(self, connect: Callable[[Context], Client]) -> None:
-        self._connect = connect
-        # Apart from the server's own threads, which these wait for.
-        self._threads = anyio.CapacityLimiter(_AT_ONCE)
+        self._call = Calling(connect, _AT_ONCE)
 
     async def ci_pools(self, context: Context, offset: Offset = 0, limit: Limit = 100) -> CallToolResult:
         """Show the runner pools for `runs-on: keyrun-…`: labels, hosts, lanes, incidents and what budgets have left."""
@@ -53,8 +50,4 @@ class PoolTools:
         return await answer(self._get(context, f"/pool-jobs/{quote(job, '', errors='replace')}"), bounded)
 
     async def _get(self, context: Context, path: str, **query: Any) -> Any:
-        def asked() -> Any:
-            with closing(self._connect(context)) as client:
-                return client.get(path, **query)
-
-        return await anyio.to_thread.run_sync(asked, limiter=self._threads)
+        return await self._call(context, lambda client: client.get(path, **query))

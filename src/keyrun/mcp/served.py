@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 from typing import Any
 
 import anyio
@@ -15,6 +14,7 @@ from starlette.applications import Starlette
 from keyrun.client.insights import Served
 from keyrun.local.logs import UNTRUSTED
 from keyrun.mcp.actions import ON_ACTIONS, ActionsTools, Question
+from keyrun.mcp.calling import Calling
 from keyrun.mcp.common import (
     FAILURE_LISTS,
     LOG_PAGE,
@@ -54,10 +54,8 @@ _FIRST_RUN_S = 60
 
 class ServedTools:
     def __init__(self, connect: Callable[[Context], Client], folder: str | None = None) -> None:
-        self._connect = connect
+        self._call = Calling(connect, _AT_ONCE)
         self._folder = folder
-        # Apart from the server's own threads, which these wait for.
-        self._threads = anyio.CapacityLimiter(_AT_ONCE)
 
     async def ci_plan(
         self,
@@ -201,13 +199,6 @@ class ServedTools:
             )
 
         return await self._call(context, get)
-
-    async def _call(self, context: Context, call: Callable[[Client], Any]) -> Any:
-        def connected() -> Any:
-            with closing(self._connect(context)) as client:
-                return call(client)
-
-        return await anyio.to_thread.run_sync(connected, limiter=self._threads)
 
     def _repo(self, client: Client, given: str | None) -> str | None:
         return repository_name(client, self._folder, given) if self._folder else given

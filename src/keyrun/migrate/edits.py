@@ -67,14 +67,7 @@ class Editor:
 
 
 def _nodes(node: Node) -> list[Node]:
-    inner = (
-        node.content.values()
-        if isinstance(node.content, dict)
-        else node.content
-        if isinstance(node.content, list)
-        else ()
-    )
-    return [node, *(each for child in inner for each in _nodes(child))]
+    return [node, *(each for child in node.children() for each in _nodes(child))]
 
 
 def _shape(node: Node, meant: dict[tuple[int, int], str | None]) -> _Shape:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from keyrun.insights.prices import image_kind, system_of
+from keyrun.insights.prices import OTHER_SYSTEMS, image_kind, system_of
 from keyrun.local.session import Session
 from keyrun.migrate import sources
 from keyrun.migrate.edits import Editor
@@ -29,7 +29,6 @@ _SERVED_BY_THE_POOL = re.compile(
     r"(?:~|\$HOME|/home/runner)/(?:\.npm(?:/_cacache)?|\.pnpm-store|\.local/share/pnpm/store|\.cache/(?:pip|uv|go-build)"
     r"|go/pkg/mod)/?(?:\*\*)?"
 )
-_ON_OTHER_SYSTEMS = {"macos": "macOS", "windows": "Windows"}
 _FROM_A_FORK = "github.event.pull_request.head.repo.full_name != github.repository && github.event.pull_request"
 
 
@@ -146,7 +145,7 @@ def _label_to_move(runners: set[Runner]) -> str:
     )
     if label := max(usual, key=lambda name: ("latest" in name, "slim" not in name, name), default=None):
         return label
-    places = {_ON_OTHER_SYSTEMS.get(system_of(each.labels)) or ", ".join(each.labels) or each.group for each in runners}
+    places = {OTHER_SYSTEMS.get(system_of(each.labels)) or ", ".join(each.labels) or each.group for each in runners}
     raise _Stays(f"it runs on {' and '.join(sorted(places))}")
 
 

@@ -39,10 +39,6 @@ def host_gpus() -> dict[int, str]:
     return dict(enumerate(kinds_of(driver))) if driver else {}
 
 
-def host_gpu_kind() -> str:
-    return host_gpus().get(0, ANY_GPU)
-
-
 def kinds_of(driver: Driver) -> list[str]:
     """Model and driver, as `nvidia-smi --query-gpu=name,driver_version --format=csv` spells them."""
     said = ""

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from keyrun.signing.in_toto import statement_about
+
 PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
 BUILD_TYPE = "urn:keyrun:delivery:v1"
 
@@ -34,9 +36,5 @@ def statement(image: str, digest: str, build: Build) -> dict[str, object]:
         "metadata": {"invocationId": build.invocation, "startedOn": build.started_on, "finishedOn": build.finished_on},
         "byproducts": [{"name": name, "digest": {"sha256": signed}} for name, signed in build.results.items()],
     }
-    return {
-        "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": image, "digest": {"sha256": digest.removeprefix("sha256:")}}],
-        "predicateType": PREDICATE_TYPE,
-        "predicate": {"buildDefinition": definition, "runDetails": details},
-    }
+    predicate = {"buildDefinition": definition, "runDetails": details}
+    return statement_about({image: digest.removeprefix("sha256:")}, PREDICATE_TYPE, predicate)

@@ -2,6 +2,7 @@
 
 from keyrun.model.results import Execution
 from keyrun.model.trust import Origin
+from keyrun.signing.in_toto import statement_about
 
 PREDICATE_TYPE = "urn:keyrun:result:v1"
 
@@ -16,12 +17,7 @@ def statement(execution: Execution, origin: Origin, *, is_mixed_host: bool = Fal
     for name in ("fetches", "expires_at", "findings", "vm_image"):  # so that what was signed without them still holds
         if predicate[name] is None:
             del predicate[name]
-    return {
-        "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": name, "digest": {"sha256": digest}} for name, digest in subjects.items() if digest],
-        "predicateType": PREDICATE_TYPE,
-        "predicate": predicate,
-    }
+    return statement_about({name: digest for name, digest in subjects.items() if digest}, PREDICATE_TYPE, predicate)
 
 
 def attests(signed: dict[str, object], execution: Execution, origin: Origin) -> bool:

@@ -9,17 +9,13 @@ from contextlib import suppress
 from keyrun.model.environment import CONDA_SUBDIRS
 from keyrun.model.vm_image import PARTS, About
 from keyrun.signing.dsse import verify
+from keyrun.signing.in_toto import statement_about
 
 PREDICATE_TYPE = "urn:keyrun:vm-image:v1"
 
 
 def statement(about: About) -> dict[str, object]:
-    return {
-        "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": part, "digest": {"sha256": about.parts[part]}} for part in PARTS],
-        "predicateType": PREDICATE_TYPE,
-        "predicate": about._asdict(),
-    }
+    return statement_about({part: about.parts[part] for part in PARTS}, PREDICATE_TYPE, about._asdict())
 
 
 def claimed(envelope: bytes) -> About:

@@ -51,14 +51,12 @@ class Node:
     @property
     def remark(self) -> str:
         """Its comment, or else the first inside it."""
-        inner = (
-            self.content.values()
-            if isinstance(self.content, dict)
-            else self.content
-            if isinstance(self.content, list)
-            else ()
-        )
-        return self.comment or next(filter(None, (each.remark for each in inner)), "")
+        return self.comment or next(filter(None, (each.remark for each in self.children())), "")
+
+    def children(self) -> "list[Node]":
+        if isinstance(self.content, dict):
+            return list(self.content.values())
+        return self.content if isinstance(self.content, list) else []
 
     def mapping(self) -> "dict[str, Node]":
         if not isinstance(self.content, dict | None):
@@ -86,13 +84,7 @@ class Node:
     def strings(self) -> "Iterator[Node]":
         if isinstance(self.content, str):
             yield self
-        for inner in (
-            self.content.values()
-            if isinstance(self.content, dict)
-            else self.content
-            if isinstance(self.content, list)
-            else ()
-        ):
+        for inner in self.children():
             yield from inner.strings()
 
     def references(self) -> set[tuple[str, str]]:

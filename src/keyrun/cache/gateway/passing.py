@@ -2,11 +2,11 @@
 
 import socket
 import threading
-from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
 from keyrun.egress.addresses import Origin, origin_of
 from keyrun.egress.settings.common import basic
+from keyrun.egress.sockets import copy
 from keyrun.egress.upstream import proxy_for
 
 _CONNECT_S = 30
@@ -14,8 +14,8 @@ _CONNECT_S = 30
 
 def pass_on(client: socket.socket, target: Origin) -> None:
     with connect_to(target, proxy_for(target)) as other:
-        threading.Thread(target=_copy, args=(client, other), daemon=True).start()
-        _copy(other, client)
+        threading.Thread(target=copy, args=(client, other), daemon=True).start()
+        copy(other, client)
 
 
 def connect_to(target: Origin, proxy: str | None) -> socket.socket:
@@ -43,11 +43,3 @@ def connect_to(target: Origin, proxy: str | None) -> socket.socket:
         other.close()
         raise
     return other
-
-
-def _copy(source: socket.socket, target: socket.socket) -> None:
-    with suppress(OSError):
-        while data := source.recv(1 << 16):
-            target.sendall(data)
-    with suppress(OSError):
-        target.shutdown(socket.SHUT_WR)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from keyrun.insights.prices import system_of
+from keyrun.insights.prices import OTHER_SYSTEMS, system_of
 from keyrun.migrate.draft.starlark import Leg
 from keyrun.migrate.draft.steps import Outcome, Reader
 from keyrun.migrate.draft.tasks import Shaper, slug
@@ -23,7 +23,6 @@ from keyrun.workflows.workflow import Job, Workflow, Workflows
 Occasion = Literal["pull_request", "main", "other"]
 
 _PRECEDENCE = ("unmatched", "converted", "skipped")
-_SYSTEMS = {"macos": "macOS", "windows": "Windows"}
 
 
 @dataclass
@@ -193,7 +192,7 @@ class Drafter:
             self._leave_out(
                 leg,
                 job,
-                f"it runs on {' or '.join(sorted(_SYSTEMS[each] for each in systems))}, and tasks run on Linux",
+                f"it runs on {' or '.join(sorted(OTHER_SYSTEMS[each] for each in systems))}, and tasks run on Linux",
             )
         return not systems or "linux" in systems
 

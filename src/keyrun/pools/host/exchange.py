@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable, Iterator, Mapping
-from http import HTTPStatus
+from http.client import responses
 
 import h11
 import httpx
@@ -10,7 +10,6 @@ import httpx
 from keyrun.model.units import MIB
 
 _PIECE = 1 << 18
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
 _OF_ONE_HOP = {"connection", "keep-alive", "transfer-encoding", "te", "upgrade", "expect", "proxy-connection"}
 _TIMEOUTS = {"connect": 30, "read": 3600, "write": 3600, "pool": None}
 
@@ -90,7 +89,7 @@ class Exchange:
             response.close()
 
     def _respond(self, status: int, headers: list[tuple[bytes, bytes]], chunks: Iterator[bytes]) -> None:
-        self._send(h11.Response(status_code=status, headers=headers, reason=_PHRASES.get(status, "")))
+        self._send(h11.Response(status_code=status, headers=headers, reason=responses.get(status, "")))
         for chunk in chunks:
             if chunk and self.method != "HEAD":
                 self.received += len(chunk)

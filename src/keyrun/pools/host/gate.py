@@ -1,17 +1,15 @@
 """The one address that a sandbox can reach. It is a proxy, the cache, and the way to ask the host."""
 
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from urllib.parse import parse_qsl
 
 import h11
 import httpx
 
 from keyrun.egress.addresses import normalized, origin_of
-from keyrun.egress.server import MAX_CONNECTIONS
+from keyrun.egress.sockets import Acceptor
 from keyrun.pools.host.caching import JobCache
 from keyrun.pools.host.exchange import Exchange, TooLarge
 from keyrun.pools.host.outbound import NotAllowed, Outbound
@@ -43,37 +41,22 @@ class Gate:
     ) -> None:
         self._address, self._pulse, self._outbound, self._cache = address, pulse, outbound, cache
         self._questions, self._relay = questions, relay
-        self._room = threading.Semaphore(MAX_CONNECTIONS)
-        self._listener: socket.socket | None = None
+        self._acceptor = Acceptor("gate", self._attend)
 
     def start(self, listener: socket.socket) -> None:
-        self._listener = listener
         self._pulse()
-        threading.Thread(target=self._accept, args=(listener,), name="gate", daemon=True).start()
+        self._acceptor.start(listener)
 
     def close(self) -> None:
-        if self._listener:
-            with suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self, listener: socket.socket) -> None:
-        with listener, suppress(OSError):
-            while self._room.acquire():
-                threading.Thread(target=self._attend, args=(listener.accept()[0],), name="gate", daemon=True).start()
+        self._acceptor.stop()
 
     def _attend(self, client: socket.socket) -> None:
-        try:
-            with client, suppress(OSError, h11.ProtocolError):
-                if client.family != socket.AF_UNIX:  # which a microVM's are
-                    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection = h11.Connection(h11.SERVER)
-                while exchange := Exchange.receive(client, connection, self._pulse):
-                    self._serve(exchange)
-                    if (connection.our_state, connection.their_state) != (h11.DONE, h11.DONE):
-                        return
-                    connection.start_next_cycle()
-        finally:
-            self._room.release()
+        connection = h11.Connection(h11.SERVER)
+        while exchange := Exchange.receive(client, connection, self._pulse):
+            self._serve(exchange)
+            if (connection.our_state, connection.their_state) != (h11.DONE, h11.DONE):
+                return
+            connection.start_next_cycle()
 
     def _serve(self, exchange: Exchange) -> None:
         try:

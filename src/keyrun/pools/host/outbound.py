@@ -14,6 +14,7 @@ import httpx
 from keyrun.cache.gateway.passing import connect_to
 from keyrun.egress.addresses import Origin, is_listed, origin_of
 from keyrun.egress.settings.trust import upstream_context
+from keyrun.egress.sockets import copy
 from keyrun.egress.upstream import proxy_for
 from keyrun.pools.host.exchange import Exchange
 from keyrun.pools.messages import MAX_CONNECTIONS, Connection
@@ -158,13 +159,11 @@ class Outbound:
             self._connections[host, is_allowed] = Connection(host, is_allowed, *sums)
 
     def _copy(self, source: socket.socket, sink: socket.socket, target: Origin, direction: str) -> None:
-        with suppress(OSError):
-            while data := source.recv(1 << 18):
-                self._count(target, True, **{direction: len(data)})
-                self._on_bytes()
-                sink.sendall(data)
-        with suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
+        def moved(size: int) -> None:
+            self._count(target, True, **{direction: size})
+            self._on_bytes()
+
+        copy(source, sink, moved)
 
 
 def _is_address(host: str) -> bool:
