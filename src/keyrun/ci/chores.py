@@ -13,7 +13,7 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.notices import judging, sending
 from keyrun.ci.preparing import prepare
 from keyrun.ci.reporting import report
-from keyrun.ci.repositories import keep_watching
+from keyrun.ci.repository_setup import keep_watching
 from keyrun.ci.rows import REPOS
 from keyrun.ci.verified import looking, reverting, searching
 from keyrun.ci.wakes import Kind

@@ -7,22 +7,20 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from keyrun.diagnose.findings import Findings, encode
 from keyrun.diagnose.scan import Scanner
 from keyrun.diagnose.undeclared import Trial
 from keyrun.execute import outputs
-from keyrun.execute.caches import TaskCaches
 from keyrun.execute.findings import findings_of, sources_of
 from keyrun.execute.log import Log
+from keyrun.execute.preparing import Preparer
 from keyrun.execute.sandboxes import Sandboxes
-from keyrun.execute.services import with_services
 from keyrun.execute.terms import Terms
 from keyrun.execute.tries import Tries
 from keyrun.execute.verdicts import FAILURE_KINDS, Attempt, compared, exit_failure, judge, with_fetches
-from keyrun.execute.workspace import CannotStart, WorkspaceBuilder
-from keyrun.model import contract
+from keyrun.execute.workspace import CannotStart
 from keyrun.model.environment import ANY_GPU, Environment
 from keyrun.model.errors import MachineError
 from keyrun.model.files import File
@@ -31,19 +29,15 @@ from keyrun.model.observer import Observer
 from keyrun.model.results import Execution
 from keyrun.model.task import Kind
 from keyrun.plan.manifest import Manifest
-from keyrun.sandbox.launcher import sandbox_owner
-from keyrun.sandbox.protocol import GuestFailed, Job, Outcome, Sandbox, Wanted
+from keyrun.sandbox.protocol import GuestFailed, Job, Outcome, Sandbox
 from keyrun.signing.statement import statement
 from keyrun.source.files import SourceFiles
 from keyrun.store.disk import disk_full
 from keyrun.store.signer import local_signer
 from keyrun.store.store import Store
-from keyrun.store.trees import read_tree
 from keyrun.toolchains.install import Installed
 
 if TYPE_CHECKING:
-    from keyrun.egress.proxy import Link
-    from keyrun.execute.network import Network
     from keyrun.sandbox.vm.pool import Pool
 
 _ON_THIS_MACHINE = Terms()
@@ -57,13 +51,6 @@ class Work:
     tree: GitId | None
     """The tree that the inputs were selected from, if they may still have to be fetched."""
     uses_caches: bool = True
-
-
-class _Prepared(NamedTuple):
-    sandbox: Sandbox
-    job: Job
-    caches: TaskCaches
-    link: "Link | None"
 
 
 class Executor:
@@ -84,18 +71,13 @@ class Executor:
         self._sources = sources
         self._new_objects = new_objects
         self._cancel = cancel
-        self._has_logins = has_logins
         self._signer = local_signer(store, observer)
         self._sandboxes = Sandboxes(store, observer, cancel, pool)
         self._installer = self._sandboxes.installer
-        self._workspaces = WorkspaceBuilder(store.layers, sandbox_owner())
-        self._network: Network | None = None
-        self._opening = threading.Lock()
+        self._preparer = Preparer(store, sources, self._sandboxes, cancel, has_logins=has_logins)
 
     def close(self) -> None:
-        if self._network:
-            self._network.close()
-        self._workspaces.close()
+        self._preparer.close()
         self._sandboxes.close()
 
     def install(self, work: Work) -> None:
@@ -163,7 +145,16 @@ class Executor:
         """Runs another command in the task's sandbox. Nothing is stored."""
         installed = self._installer.install(work.environment)
         with ExitStack() as cleanup:
-            prepared = self._prepare(work, installed, self._inputs(work), command, extra_env, terms, cleanup)
+            prepared = self._preparer.prepare(
+                work.manifest,
+                installed,
+                self._inputs(work),
+                command,
+                extra_env,
+                terms,
+                cleanup,
+                uses_caches=work.uses_caches,
+            )
             return prepared.sandbox.attach(prepared.job, stdout)
 
     def try_with(self, work: Work, added: Sequence[File], terms: Terms = _ON_THIS_MACHINE) -> Trial:
@@ -173,7 +164,17 @@ class Executor:
         with closing(self._new_log()) as log, ExitStack() as cleanup:
             log.follower = scanner.feed
             try:
-                sandbox, job, _, _ = self._prepare(work, installed, inputs, recipe.command, {}, terms, cleanup, added)
+                sandbox, job, _, _ = self._preparer.prepare(
+                    work.manifest,
+                    installed,
+                    inputs,
+                    recipe.command,
+                    {},
+                    terms,
+                    cleanup,
+                    added,
+                    uses_caches=work.uses_caches,
+                )
             except CannotStart:
                 return Trial(Findings(passed=False), frozenset())
             outcome = self._run(sandbox, job, log, terms)
@@ -216,68 +217,20 @@ class Executor:
         self._store.keep_git_objects(self._new_objects, (file.content for file in inputs))
         return inputs
 
-    def _prepare(
-        self,
-        work: Work,
-        installed: Installed,
-        inputs: list[File],
-        command: Sequence[str],
-        extra_env: dict[str, str],
-        terms: Terms,
-        cleanup: ExitStack,
-        added: Sequence[File] = (),
-    ) -> _Prepared:
-        blobs, recipe = self._store.blobs, work.manifest.recipe
-        isolation = self._sandboxes.isolation_for(work.manifest, terms.isolation)
-        sandbox, own = self._sandboxes.open(isolation), (inputs, self._sources.contents)
-        deps = [(read_tree(blobs, tree), blobs.contents) for tree in work.manifest.deps]
-        folder = f"{self._store.scratch}/task-{os.urandom(6).hex()}"
-        argv = with_services(recipe.services, command)
-        if argv[0] == "bash" and "PATH" in dict(recipe.env):
-            argv = ("/bin/bash", *argv[1:])
-        job = Job(
-            argv=argv,
-            env=installed.env | contract.ENV | {"KEYRUN_CPUS": str(recipe.cpus)},
-            workdir=recipe.workdir,
-            workspace=self._workspaces.build(sandbox, folder, recipe, own, deps, cleanup, added),
-            root=installed.root,
-            toolchain=installed.toolchain,
-            host_mounts=installed.host_mounts,
-            network=recipe.level == "open",
-            timeout_s=recipe.timeout_ms / 1000,
-            memory=recipe.memory,
-            cpus=recipe.cpus,
-            wanted=Wanted(recipe.reports, recipe.outputs, [f.path for f in added], self._store.settings.output_size),
-            kvm=recipe.kvm,
-        )
-        if recipe.gpus:
-            job = self._sandboxes.with_gpus(job, work.manifest, isolation, terms.cancel or self._cancel, cleanup)
-        parts, link = [*deps, own], None
-        if recipe.level == "declared":
-            job, link = self._open_network().connect(sandbox, job, work.manifest, parts, cleanup)
-        wanted = work.uses_caches and recipe.level != "reproducible"
-        how = {"wanted": wanted, "is_apart": isolation == "microvm" and terms.origin.tier == "local"}
-        caches = TaskCaches(self._store, sandbox, work.manifest, folder, cleanup, terms.origin, **how)
-        env = {**job.env, **extra_env, **dict(recipe.env)}
-        env |= caches.env(dict(recipe.env), parts)
-        job = replace(job, env=env, secrets=terms.secrets, mounts=[*job.mounts, *caches.mounts])
-        return _Prepared(sandbox, job, caches, link)
-
-    def _open_network(self) -> "Network":
-        with self._opening:
-            if self._network is None:
-                from keyrun.execute.network import Network
-
-                self._network = Network(self._store, self._cancel, has_logins=self._has_logins)
-            return self._network
-
     def _attempt(
         self, work: Work, installed: Installed, inputs: list[File], log: Log, terms: Terms, suspect: str | None
     ) -> Attempt:
         with ExitStack() as cleanup:
             try:
-                sandbox, job, caches, link = self._prepare(
-                    work, installed, inputs, work.manifest.recipe.command, {}, terms, cleanup
+                sandbox, job, caches, link = self._preparer.prepare(
+                    work.manifest,
+                    installed,
+                    inputs,
+                    work.manifest.recipe.command,
+                    {},
+                    terms,
+                    cleanup,
+                    uses_caches=work.uses_caches,
                 )
                 outcome = self._run(sandbox, replace(job, suspect_image=suspect), log, terms)
             except CannotStart as error:

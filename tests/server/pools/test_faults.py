@@ -16,10 +16,6 @@ from tests.support.site import Site
 pytestmark = pytest.mark.pools
 
 
-def calls(hub, ending):
-    return sum(path.endswith(ending) for _, path, _ in hub.requests)
-
-
 def test_lost_doubled_and_reordered_webhooks_give_each_job_one_runner(tmp_path, hub, cleanup):
     site = cleanup.enter_context(Site(tmp_path, **SETTINGS | {"pools": {"poll": "1h"}}))
     pool = cleanup.enter_context(closing(GitHubPool(site, hub)))

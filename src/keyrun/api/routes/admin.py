@@ -17,6 +17,7 @@ from keyrun.ci import (
     github_setup,
     invitations,
     repositories,
+    repository_setup,
     secret_bindings,
     spending,
     values,
@@ -109,17 +110,19 @@ def add_repository(hub: TheHub, caller: TheCaller, new: NewRepository, own_url: 
     policy = values.Policy(**{field: tuple(patterns) for field, patterns in given.items()})
     automation = values.Automation(**new.model_dump(include=set(values.Automation._fields), exclude_none=True))
     only = {"is_insights_only": new.insights_only, "is_pools_only": new.pools_only}
-    return repositories.add(hub, caller, new.name, new.url, new.forge, new.token, policy, automation, own_url, **only)
+    return repository_setup.add(
+        hub, caller, new.name, new.url, new.forge, new.token, policy, automation, own_url, **only
+    )
 
 
 @routes("PATCH /repos", "administer")
 def set_repository(hub: TheHub, caller: TheCaller, repo: Text, changes: RepositoryChanges) -> values.RepositoryInfo:
-    return repositories.configure(hub, caller, repo, changes.model_dump(exclude_none=True))
+    return repository_setup.configure(hub, caller, repo, changes.model_dump(exclude_none=True))
 
 
 @routes("DELETE /repos", "administer")
 def remove_repository(hub: TheHub, caller: TheCaller, repo: Text) -> values.RepositoryInfo:
-    return repositories.remove(hub, caller, repo)
+    return repository_setup.remove(hub, caller, repo)
 
 
 @routes("PUT /checks", "administer")

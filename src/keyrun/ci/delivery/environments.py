@@ -14,7 +14,8 @@ from keyrun.ci.delivery.values import EnvironmentInfo, Environments, Settings
 from keyrun.ci.forges import own_login, sealed_login
 from keyrun.ci.hub import Hub
 from keyrun.ci.proposals import Proposer
-from keyrun.ci.repositories import find_repo, located, names_meant
+from keyrun.ci.repositories import find_repo, names_meant
+from keyrun.ci.repository_setup import located
 from keyrun.ci.rows import Repo
 from keyrun.model.errors import MachineError, UsageError, did_you_mean
 

@@ -4,7 +4,7 @@ from starlette.responses import RedirectResponse, Response
 
 from keyrun.api.routes import admin
 from keyrun.api.routing import OwnUrl, TheHub
-from keyrun.ci import repositories, runs, secret_bindings
+from keyrun.ci import repositories, repository_setup, runs, secret_bindings
 from keyrun.ci.values import AddedRepository, Policy
 from keyrun.console.pages.lists import run_list
 from keyrun.console.visit import Name, Pages, TheVisit
@@ -61,14 +61,14 @@ def configure(visit: TheVisit, hub: TheHub, repo: Name) -> Response:
         shown = {field: list(value) for field, value in shown.items()} | {"default_branch": now.default_branch}
         shown |= now.automation._asdict()
         if changed := {f: value for f, value in changes.model_dump(exclude_none=True).items() if value != shown.get(f)}:
-            repositories.configure(hub, visit.caller, repo, changed)
+            repository_setup.configure(hub, visit.caller, repo, changed)
         return visit.go_to("repo", repo=repo, saved=1)
     return repository(visit, hub, repo)
 
 
 @pages("POST /remove-repo", "administer", "remove a repository")
 def remove(visit: TheVisit, hub: TheHub, repo: Name) -> Response:
-    repositories.remove(hub, visit.caller, repo)
+    repository_setup.remove(hub, visit.caller, repo)
     return visit.go_to("repos")
 
 

@@ -1,7 +1,6 @@
 """Reading one job's steps, for one set of its matrix's values, into work."""
 
 import copy
-import math
 import posixpath
 import re
 import shlex
@@ -10,8 +9,10 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from keyrun.migrate import actions, habits, scripts, shell
-from keyrun.migrate.draft import artifacts, commands, services, shipping
-from keyrun.migrate.draft.toolchains import OF_PROGRAMS, Toolchains, of_targets, version_of
+from keyrun.migrate.draft import artifacts, commands, shipping
+from keyrun.migrate.draft.job_settings import read_settings
+from keyrun.migrate.draft.set_ups import read_set_up
+from keyrun.migrate.draft.toolchains import OF_PROGRAMS, Toolchains, version_of
 from keyrun.migrate.draft.variables import NAME, Variables, known
 from keyrun.migrate.draft.work import Artifact, Code, Dry, LeftOut, Script, Unmatched, Work
 from keyrun.migrate.values import remark
@@ -22,7 +23,6 @@ from keyrun.workflows.expressions.evaluate import Scope
 from keyrun.workflows.expressions.values import Partial, Value, causes_of, truth, unknown
 
 _MAX_NESTING = 10
-_WEEK_MINUTES = 7 * 24 * 60
 _NEVER_THE_JOBS = re.compile(
     r"GOPATH|GOPROXY|GOMODCACHE|GOCACHE|CARGO_HOME|HOME|PATH|(?i:npm_config_(?:registry|cache))|(?:PIP|UV)_(?:INDEX_URL|CACHE_DIR)"
 )
@@ -47,13 +47,8 @@ class Reader:
         is_alone: bool,
     ) -> None:
         self.work = Work()
-        self._job, self._workflow, self._catalogue, self._offered, self._is_alone = (
-            job,
-            workflow,
-            catalogue,
-            offered,
-            is_alone,
-        )
+        self._job, self._workflow, self._is_alone = job, workflow, is_alone
+        self._catalogue, self._offered = catalogue, offered
         self._variables = Variables(self.work.env)
         self._unknown: dict[str, str] = {}
         """Why each of the job's variables has no value."""
@@ -68,7 +63,7 @@ class Reader:
     def read(self) -> list[Outcome]:
         for node in (self._workflow["env"], self._job["env"]):
             self._job_env(node)
-        self._settings()
+        self._scope = self._scope.having(job=read_settings(self.work, self._job, self._for_values(self._scope)))
         return [self._outcome(step) for step in self._job["steps"].items()]
 
     def _outcome(self, step: Node) -> Outcome:
@@ -112,32 +107,6 @@ class Reader:
                 self.work.notes.append(remark(each.at, f"the variable {name} is left out: {why}"))
         if isinstance(node.content, str):
             self.work.notes.append(remark(node.at, "variables that an expression gives are left out"))
-
-    def _settings(self) -> None:
-        scope, ports = self._for_values(self._scope), {}
-        if isinstance(minutes := self._job["timeout-minutes"].value(scope), float) and 0 < minutes <= _WEEK_MINUTES:
-            self.work.settings["timeout"] = f"{math.ceil(minutes)}m"
-        listed = self._job["services"].content
-        for name, node in listed.items() if isinstance(listed, dict) else ():
-            try:
-                port = services.add_service(self.work, node, scope)
-                inside = (
-                    re.findall(r"(\d+)(?:/tcp)?$", "\n".join(node["ports"].texts()), re.MULTILINE)
-                    if isinstance(node.content, dict)
-                    else []
-                )
-                ports[name] = Partial(f"job.services.{name}", {"ports": dict.fromkeys(inside, str(port))})
-            except (Unmatched, DefinitionError) as why:
-                self.work.notes.append(remark(node.at, f"the service {name} is left out: {why}"))
-        self._scope = self._scope.having(job=Partial("job", {"services": Partial("job.services", ports)}))
-        if (container := self._job["container"]).content is not None:
-            image = (container["image"] if isinstance(container.content, dict) else container).value(scope)
-            if isinstance(image, str) and re.fullmatch(r"\S+@sha256:[0-9a-f]{64}", image):
-                self.work.settings["root"] = Code("oci_root", image)
-            elif image:
-                self.work.notes.append(
-                    remark(container.at, "its container is left out: give oci_root() the image's digest")
-                )
 
     def _step(self, step: Node, scope: Scope, depth: int) -> Outcome:
         name, condition = actions.name_of(step["uses"].text()), step["if"].as_condition(scope)
@@ -207,7 +176,8 @@ class Reader:
         if name == actions.CHECKOUT:
             self._check_out(step, given)
         elif set_up := actions.SET_UPS.get(name):
-            self._set_up(step, set_up, given, ref if name.startswith("dtolnay/") else "")
+            channel = ref if name.startswith("dtolnay/") else ""
+            read_set_up(self.work, self._catalogue, step, set_up, given, channel, is_alone=self._is_alone)
             if given("run_install") not in ("", "false", "null"):
                 self._run(step, "pnpm install", scope)
         elif name in actions.INSTALLERS:
@@ -236,27 +206,6 @@ class Reader:
             raise Unmatched("it checks out another repository or commit. Fetch that in a declared task with hosts")
         self._checkout = "."
         self._checkout = self._place(given("path") or ".")
-
-    def _set_up(self, step: Node, set_up: actions.SetUp, given: artifacts.Inputs, ref: str) -> None:
-        name = set_up.toolchain
-        self.work.toolchains.setdefault(name, "")
-        named = given(set_up.version).split() or [ref] * bool(re.fullmatch(r"stable|beta|nightly.*|1\.[\d.]+", ref))
-        if len(named) > 1 and name == "python" and not named[0].startswith((">", "<")):
-            raise Unmatched("it sets up several versions, and a task has one. Make them a loop")
-        if name == "rust":
-            # A matrix asks for nightly to try that compiler. A job by itself does for the unstable flags.
-            if named == ["nightly"] and self._is_alone and "miri" not in given("components") + ref:
-                named, self.work.env["RUSTC_BOOTSTRAP"] = ["stable"], "1"
-                why = "conda-forge has no nightly, so this is the newest release with unstable features let in"
-                self.work.notes.append(remark(step.at, why))
-            targets = re.findall(r"[^\s,]+", f"{given('target')} {given('targets')}")
-            self.work.toolchains |= of_targets(targets, self._catalogue)
-        file = given(f"{set_up.version}-file")
-        self.work.toolchains[name] = version_of(name, " ".join(named)) or (
-            self._catalogue.in_file(name, file) if file else ""
-        )
-        if name == "uv" and given("python-version"):
-            self.work.toolchains["python"] = version_of("python", given("python-version"))
 
     def _install(self, step: Node, tool: str, scope: Scope) -> None:
         name, _, version = tool.partition("@")

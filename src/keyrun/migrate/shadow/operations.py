@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller, Forbidden
-from keyrun.ci import insights, policy, repositories
+from keyrun.ci import insights, policy, repositories, repository_setup
 from keyrun.ci.endings import wake_report
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, Repo
@@ -74,14 +74,14 @@ def configure(
             hub.db, caller, "shadow.set", ", ".join(f"{field} = {value}" for field, value in changed.items()), repo.name
         )
         if repo.automation.shadow != (row.stopped_at is None):
-            repositories.configure(hub, caller, repo.name, {"shadow": row.stopped_at is None})
+            repository_setup.configure(hub, caller, repo.name, {"shadow": row.stopped_at is None})
             # Open pull requests need the check that is about to be required.
             for change in CHANGES.select(
                 hub.db, "repository = ? AND is_current = 1 AND kind = 'pull_request'", repo.name
             ):
                 wake_report(hub, change)
     if is_running and repo.is_insights_only:
-        repositories.start_running_tasks(hub, repo)
+        repository_setup.start_running_tasks(hub, repo)
     return show(hub, caller, repo.name)
 
 
