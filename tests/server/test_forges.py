@@ -8,8 +8,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from keyrun.forge import github_app, http, webhooks
+from keyrun.forge import github_app, webhooks
+from keyrun.forge.api import MAX_REMEMBERED, Api
 from keyrun.forge.clients import Located, locate, open_forge
+from keyrun.forge.credentials import Token
 from keyrun.forge.limits import GITHUB_QUOTAS, Limiter
 from keyrun.forge.protocol import Annotation, Event, ForgeError, PullRequest, Report
 from tests.support.gitea import gitea
@@ -210,8 +212,8 @@ def test_links_and_redirects_take_no_credential_to_another_origin(opened, secret
 
 
 def test_only_so_many_answers_are_remembered(secret):
-    with scripted((200, {"etag": '"1"'}, 1)) as server, closing(http.Api(server.url, http.Token("", None))) as api:
-        for number in (*range(http.MAX_REMEMBERED + 1), 1, 0):
+    with scripted((200, {"etag": '"1"'}, 1)) as server, closing(Api(server.url, Token("", None))) as api:
+        for number in (*range(MAX_REMEMBERED + 1), 1, 0):
             api.get(f"/{number}", str, needs="")
     assert [headers.get("if-none-match") for _, headers, _ in server.received.queue][-2:] == ['"1"', None]
 
@@ -268,7 +270,7 @@ def test_a_refusal_gives_the_forges_reason(opened, secret, body):
 
 def test_numbered_pages_are_read_once_each_though_they_have_links():
     pages = (200, {"link": '</?limit=1&page=2>; rel="next"'}, [1]), (200, {}, [2]), (200, {}, [])
-    with scripted(*pages) as server, closing(http.Api(server.url, http.Token("", None))) as api:
+    with scripted(*pages) as server, closing(Api(server.url, Token("", None))) as api:
         assert api.numbered_pages("/?limit=1", int, needs="") == [1, 2]
     assert [path[-1] for path, _, _ in server.received.queue] == ["1", "2", "3"]
 
@@ -435,7 +437,7 @@ def test_gitea_pull_requests(gitea_server, project, clone):
         PullRequest(3, True, agit, "refs/pull/3/head", "main", True, "bob", False),
     ]
     assert [project.forge.pull_request(number) for number in (1, 2, 3, 4)] == [*pulls, None]
-    with closing(http.Api(f"{gitea_server.url}/api/v1", http.Token("", gitea_server.user("alice")))) as paged:
+    with closing(Api(f"{gitea_server.url}/api/v1", Token("", gitea_server.user("alice")))) as paged:
         assert sorted(paged.pages(f"{project.path}/pulls?limit=2", lambda pull: pull["number"], needs="")) == [1, 2, 3]
     api("PATCH", f"{project.path}/pulls/1", state="closed")
     api("DELETE", f"{project.path}/branches/fix/it")

@@ -5,9 +5,10 @@ import json
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import Repo
 from keyrun.forge.actions import Actions
+from keyrun.forge.catalog import Kind, kind_named
 from keyrun.forge.clients import open_forge
-from keyrun.forge.github import GitHub
 from keyrun.forge.github_app import App
+from keyrun.forge.kinds.github import GitHub
 from keyrun.forge.protocol import Forge
 
 
@@ -23,6 +24,10 @@ def forge_of(hub: Hub, repo: Repo) -> Forge | None:
     forge = open_forge(repo.forge, repo.api_url, repo.slug, token=login[1] if login else None, app=app)
     hub.forges[repo.name] = made_from, forge
     return forge
+
+
+def kind_of(repo: Repo) -> Kind | None:
+    return None if repo.forge == "git" else kind_named(repo.forge)
 
 
 def actions_of(hub: Hub, repo: Repo) -> Actions | None:

@@ -4,22 +4,24 @@ import time
 from collections.abc import Mapping
 
 from keyrun.auth.audit_log import note
-from keyrun.ci.forges import app_secrets
+from keyrun.ci.forges import app_secrets, kind_of
 from keyrun.ci.hub import Hub
 from keyrun.ci.reporting import context_of
 from keyrun.ci.rows import CHANGES, REPOS, Repo
 from keyrun.ci.runs import latest_runs, run_again
 from keyrun.ci.sources import active_repo, wake_pull
 from keyrun.forge import webhooks
+from keyrun.forge.catalog import Webhooks
 from keyrun.forge.protocol import Event
 from keyrun.model.errors import UsageError
 
 
 def from_repository(hub: Hub, name: str, body: bytes, headers: Mapping[str, str]) -> None:
     repo = active_repo(hub, name)
-    if repo is None or not webhooks.is_signed(hub.vault.open(repo.hook_secret, "hook", name), body, headers):
+    its = kind.webhooks if repo and (kind := kind_of(repo)) else Webhooks()
+    if repo is None or not its.is_signed(hub.vault.open(repo.hook_secret, "hook", name), body, headers):
         raise _unsigned()
-    if event := webhooks.parse(body, headers):
+    if event := its.parse(body, headers):
         _take(hub, repo, event)
 
 

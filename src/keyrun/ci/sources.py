@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from keyrun.admission.lanes import is_agent
 from keyrun.ci import policy
 from keyrun.ci.endings import wake_verify
-from keyrun.ci.forges import forge_of
+from keyrun.ci.forges import forge_of, kind_of
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import CHANGES, REPOS, Change, Repo, new_id
@@ -17,7 +17,6 @@ from keyrun.forge.protocol import PullRequest
 from keyrun.model.errors import KeyrunError
 from keyrun.model.ids import GitId
 
-_MERGE_QUEUE = re.compile(r"gh-readonly-queue/(.+)/pr-(\d{1,10})-[0-9a-f]+")
 _AFTER_A_FAILURE_S = 10
 _TARGETS = "SELECT DISTINCT target FROM changes WHERE repository = ? AND kind = 'pull_request' AND is_current = 1"
 
@@ -141,18 +140,22 @@ def _changes_of(
         between = mirror.first_parents(commit, before) if announced and mirror.has(before) else []
         yield from (change._replace(id=new_id("c"), commit_id=each) for each in between if each in announced)
         yield change
-    elif repo.forge == "github" and (queued := _MERGE_QUEUE.fullmatch(branch)):
-        change = change._replace(kind="merge_queue", lane="main", target=queued[1])
+    elif queued := _in_merge_queue(repo, branch):
+        change = change._replace(kind="merge_queue", lane="main", target=queued["target"])
         yield change._replace(tier="untrusted", scope=ref) if _queue_has_a_fork(hub, repo, branches) else change
     elif not pulls:
         by_agent = is_agent(policy.agent_rules(repo), accounts=(), is_bot=False, branch=branch)
         yield change._replace(target=repo.default_branch, lane="agents" if by_agent else "people")
 
 
+def _in_merge_queue(repo: Repo, branch: str) -> re.Match[str] | None:
+    return kind.merge_queue.fullmatch(branch) if (kind := kind_of(repo)) and kind.merge_queue else None
+
+
 def _queue_has_a_fork(hub: Hub, repo: Repo, branches: dict[str, GitId]) -> bool:
     """Each entry of a merge queue holds the code of those before it."""
     forge = forge_of(hub, repo)
-    numbers = {int(entry[2]) for entry in map(_MERGE_QUEUE.fullmatch, branches) if entry}
+    numbers = {int(entry["number"]) for branch in branches if (entry := _in_merge_queue(repo, branch))}
     return any(pull is None or pull.is_fork for pull in map(forge.pull_request, numbers)) if forge else False
 
 

@@ -7,6 +7,7 @@ from keyrun.admission.budgets import AccountKind, Period
 from keyrun.admission.lanes import DEFAULT_AGENT_BRANCHES, Lane
 from keyrun.auth.roles import PersonRole, Role, WorkerTier
 from keyrun.ci.notices.values import Cluster
+from keyrun.forge import names
 from keyrun.local.failures import Failures
 from keyrun.local.history import RunSummary
 from keyrun.model.ids import Digest, GitId
@@ -14,7 +15,7 @@ from keyrun.model.results import ActiveTask, Isolation, Status, TaskRun
 from keyrun.model.trust import Tier
 from keyrun.remote.messages import VmState
 
-SourceKind = Literal["git", "github", "gitea", "forgejo"]
+SourceKind = names.SourceKind
 ImageState = Literal["canary", "current", "previous", "retired", "rolled_back"]
 WorkerState = Literal["online", "draining", "offline", "revoked"]
 

@@ -12,6 +12,7 @@ from keyrun.cli import delivery_text
 from keyrun.cli.commands import deliver, environment
 from keyrun.cli.options import json_option, read_secret, seconds
 from keyrun.cli.place import Place, ask, repo_option
+from keyrun.forge.names import SOURCES
 from keyrun.remote.client import Client
 
 _POLL_S = 0.5
@@ -23,7 +24,7 @@ _EXIT_STATUSES = {"FAILED": 1, "CANCELED": 1, "HELD": 4}
 @click.option("--registry", metavar="HOST/PREFIX", help="Each artifact goes to HOST/PREFIX/NAME.")
 @click.option("--registry-login-stdin", is_flag=True, help="Read USER:PASSWORD from standard input.")
 @click.option("--url", metavar="URL", help="Of the git repository that has the environment's files.")
-@click.option("--forge", type=click.Choice(["github", "gitea", "forgejo", "git"]), help="Default: found out from URL.")
+@click.option("--forge", type=click.Choice(SOURCES), help="Default: found out from URL.")
 @click.option("--token-stdin", is_flag=True, help="Read its token from standard input. Default: the source's own.")
 @click.option("--file", metavar="PATH", help="The file there that names the images.")
 @click.option("--branch", metavar="NAME", help="Of that repository. Default: its default branch.")

@@ -8,6 +8,7 @@ import click
 from keyrun.cli.commands import repo
 from keyrun.cli.options import changes_in, json_option, read_secret, stacked
 from keyrun.cli.place import ask
+from keyrun.forge.names import SOURCES
 
 _POLICY = {
     "protected": "A pattern of protected branches. Default: the default branch.",
@@ -62,7 +63,7 @@ def _policy(token_stdin: bool, **given: Any) -> dict[str, Any]:
 @repo.command("add")
 @click.argument("name")
 @click.argument("url")
-@click.option("--forge", type=click.Choice(["github", "gitea", "forgejo", "git"]), help="Default: found out from URL.")
+@click.option("--forge", type=click.Choice(SOURCES), help="Default: found out from URL.")
 @click.option("--insights-only", is_flag=True, help="Only read its GitHub Actions: fetch and run nothing.")
 @click.option("--pools-only", is_flag=True, help="It stays on its own CI, and only gets runners from pools.")
 @_policy_options

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from keyrun.admission.prices import dollars
 from keyrun.console import assets, drawing, plots
 from keyrun.console.colours import coloured
+from keyrun.forge.catalog import declared
 from keyrun.model import wording
 from keyrun.model.results import LIVE_LOG_SIZE
 from keyrun.model.text import escaped
@@ -119,6 +120,7 @@ _ENVIRONMENT.globals |= {
     "asset": assets.address,
     "bars": plots.bars,
     "draw": drawing.draw,
+    "forges": lambda: [(name, kind.title) for name, kind in declared().items()],
     "live_log_size": LIVE_LOG_SIZE,
     "memory_of": wording.memory_of,
 }

@@ -10,7 +10,8 @@ from urllib.parse import quote, urlencode, urlsplit
 from keyrun.forge import actions_values as values
 from keyrun.forge import fields, variables
 from keyrun.forge.actions_values import About, Annotation, Job, Pull, Run, Runner
-from keyrun.forge.http import Allowance, Api, Refused
+from keyrun.forge.api import Api
+from keyrun.forge.http import Allowance, Refused
 from keyrun.model.ids import GitId
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Actions:
 
     @property
     def allowance(self) -> Allowance | None:
-        return self._api.allowance
+        return self._api.connection.allowance
 
     def about(self) -> About:
         if about := self._api.find(self._path, values.read_about, needs="Metadata (read)"):
@@ -93,7 +94,7 @@ class Actions:
         return self._pages(f"/check-runs/{job.check_run}/annotations?", values.read_annotation, CHECKS)
 
     def download_log(self, job: Job, sink: IO[bytes], limit: int) -> bool:
-        return self._api.download(f"{self._path}/actions/jobs/{job.id}/logs", sink, limit, needs=ACTIONS)
+        return self._api.connection.download(f"{self._path}/actions/jobs/{job.id}/logs", sink, limit, needs=ACTIONS)
 
     def rerun_job(self, job: int) -> None:
         """With the jobs that need it."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from keyrun.forge import fields, texts
-from keyrun.forge.http import Api
+from keyrun.forge.api import Api
 from keyrun.forge.protocol import Annotation, Report, ReportState
 from keyrun.model.ids import GitId
 

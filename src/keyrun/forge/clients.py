@@ -5,11 +5,12 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from keyrun.forge.gitea import Gitea
-from keyrun.forge.github import GitHub
-from keyrun.forge.github_app import App, api_url_of, is_hosted
-from keyrun.forge.http import Answer, Api, Token
-from keyrun.forge.protocol import Forge, ForgeError, ForgeKind
+from keyrun.forge.catalog import declared, kind_named
+from keyrun.forge.credentials import Token
+from keyrun.forge.github_app import App
+from keyrun.forge.http import Connection
+from keyrun.forge.names import ForgeKind
+from keyrun.forge.protocol import Forge, ForgeError
 
 _PART = r"(?!\.\.?(?:/|$))[A-Za-z0-9_.~-]+"
 SLUG = re.compile(f"{_PART}/{_PART}")
@@ -30,12 +31,13 @@ def open_forge(kind: ForgeKind, api_url: str, slug: str, *, token: str | None = 
     api_url = api_url.rstrip("/")
     if not SLUG.fullmatch(slug):
         raise ForgeError("forge_refused", "the repository's name is not OWNER/NAME", "Check its clone URL.")
-    if kind == "github" and app and app.api_url.rstrip("/").lower() == api_url.lower():
-        return GitHub(api_url, slug, app)
+    its = kind_named(kind)
+    if its.open_as_app and app and app.api_url.rstrip("/").lower() == api_url.lower():
+        return its.open_as_app(api_url, slug, app)
     if token is None:
-        hint = "Give it a token, or set up an App on that GitHub." if kind == "github" else "Give it a token."
+        hint = f"Give it a token, or set up an App on that {its.title}." if its.open_as_app else "Give it a token."
         raise ForgeError("forge_refused", f"keyrun has no credential for {slug}", hint)
-    return GitHub(api_url, slug, token) if kind == "github" else Gitea(api_url, slug, token)
+    return its.open(api_url, slug, token)
 
 
 def locate(url: str, kind: ForgeKind | None, *, may_probe: bool) -> Located | None:
@@ -44,13 +46,14 @@ def locate(url: str, kind: ForgeKind | None, *, may_probe: bool) -> Located | No
         return None
     web_url, slug = parts
     site = urlsplit(web_url)
-    if kind in (None, "github") and is_hosted(site.hostname or ""):
-        return None if site.path else Located("github", api_url_of(web_url), slug)
+    for name, its in declared().items():
+        if kind in (None, name) and its.is_hosted(site.hostname or ""):
+            return None if site.path else Located(name, its.api_url_of(web_url), slug)
     if kind is None and may_probe:
         kind = _probe(web_url)
     if kind is None:
         return None
-    return Located(kind, api_url_of(web_url) if kind == "github" else f"{web_url}/api/v1", slug)
+    return Located(kind, kind_named(kind).api_url_of(web_url), slug)
 
 
 def split_url(url: str) -> tuple[str, str] | None:
@@ -76,18 +79,6 @@ def split_url(url: str) -> tuple[str, str] | None:
 
 
 def _probe(web_url: str) -> ForgeKind | None:
-    with suppress(ForgeError), closing(Api(web_url, Token(web_url, None), _PROBE_TIMEOUT_S)) as site:
-        if _is_gitea(site.probe("/api/v1/version")):
-            return "forgejo" if _is_gitea(site.probe("/api/forgejo/v1/version")) else "gitea"
-        meta = site.probe("/api/v3/meta")
-        # The header is there even when the server wants a sign-in.
-        if "x-github-enterprise-version" in meta.headers or b'"verifiable_password_authentication"' in meta.data:
-            return "github"
+    with suppress(ForgeError), closing(Connection(web_url, Token(web_url, None), _PROBE_TIMEOUT_S, "")) as site:
+        return next((name for name, its in declared().items() if its.is_at(site)), None)
     return None
-
-
-def _is_gitea(answer: Answer) -> bool:
-    """A bare 401 or 403 proves nothing, since any server behind a password gives one."""
-    if answer.status == 200:
-        return bool(answer.text("version"))
-    return answer.status in (401, 403) and "only signed in user" in answer.text("message").lower()

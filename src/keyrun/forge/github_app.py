@@ -10,7 +10,9 @@ from urllib.parse import quote, urlencode, urlsplit
 import jwt
 
 from keyrun.forge import fields
-from keyrun.forge.http import Api, Credential, Refused, Token
+from keyrun.forge.api import Api
+from keyrun.forge.credentials import Credential, Token
+from keyrun.forge.http import Refused
 from keyrun.forge.limits import GITHUB_QUOTAS, Quota, limiter_for
 from keyrun.forge.protocol import ForgeError
 

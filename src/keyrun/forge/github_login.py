@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from keyrun.forge.api import Api
 from keyrun.forge.clients import SLUG, split_url
+from keyrun.forge.credentials import Token
 from keyrun.forge.github_app import api_url_of, is_hosted, quotas_of
-from keyrun.forge.http import Api, Token
 from keyrun.model.errors import UsageError
 
 _GH_TIMEOUT_S = 30

@@ -1,27 +1,21 @@
-"""Calls to a forge's API. A credential goes only to the API's own origin, and never into a message."""
+"""One call to a forge, and how it failed. A credential goes only to the API's own origin, and never into a message."""
 
-import re
 import ssl
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
-from typing import IO, Any, NamedTuple, Protocol, TypeVar, cast
+from typing import IO, Any, NamedTuple
 
 import httpx
 
 from keyrun.egress.settings.trust import upstream_context
 from keyrun.forge import fields, texts
-from keyrun.forge.limits import REGISTRATION, Limiter, Quota, limiter_for, rate_limited
+from keyrun.forge.credentials import Credential, Credentials
+from keyrun.forge.limits import REGISTRATION, Limiter, rate_limited
 from keyrun.forge.protocol import ForgeError
 
-T = TypeVar("T")
 MAX_BODY_BYTES = 32 << 20  # a page of 100 pull requests is about 2 MB, and their texts can add 25
-MAX_PAGES = 1000
-MAX_REMEMBERED = 256
 _MAX_REDIRECTS = 3
 _MAX_PAUSE_S = 3600  # no forge's window is longer, so more means a wrong clock or a wrong header
 _WAIT_HINT = "Check that the forge is up, and that this machine can reach it."
@@ -31,34 +25,6 @@ class Refused(ForgeError):
     def __init__(self, status: int, message: str, hint: str) -> None:
         super().__init__("forge_refused", message, hint)
         self.status = status
-
-
-class Credential(NamedTuple):
-    token: str | None
-    limiter: Limiter
-
-
-class Credentials(Protocol):
-    def current(self) -> Credential: ...
-
-    def discard(self, refused: Credential) -> bool:
-        """Whether another is worth trying."""
-
-
-class Token:
-    """A credential that never changes, or none."""
-
-    def __init__(self, api_url: str, token: str | None, quotas: Sequence[Quota] = ()) -> None:
-        if token is not None and not re.fullmatch(r"[!-~]+", token):
-            message = "the forge's token is empty, or holds a space or a character that no token has"
-            raise ForgeError("forge_refused", message, "Copy the token again.")
-        self._credential = Credential(token, limiter_for(api_url, token, quotas) if token else Limiter())
-
-    def current(self) -> Credential:
-        return self._credential
-
-    def discard(self, refused: Credential) -> bool:
-        return False
 
 
 class Answer(NamedTuple):
@@ -81,26 +47,14 @@ class Allowance(NamedTuple):
     renewed_in_s: float
 
 
-class _Remembered(NamedTuple):
-    etag: str
-    value: object
-    next_link: str | None
+class Connection:
+    """Safe to share between threads. `needs` is the permission that a call takes, for the hint."""
 
-
-class Api:
-    """Safe to share between threads.
-
-    `needs` is the permission that a call takes, for the hint. `read` turns the JSON into a small value, which
-    is what is remembered under the ETag. So it must depend on nothing else, and one path must have one reader.
-    """
-
-    def __init__(self, url: str, credentials: Credentials, timeout_s: float = 20, scheme: str = "Bearer") -> None:
+    def __init__(self, url: str, credentials: Credentials, timeout_s: float, scheme: str) -> None:
         self._scheme = scheme
         self._base = url.rstrip("/")
         self._credentials = credentials
         self._timeout_s = timeout_s
-        self._remembered: OrderedDict[httpx.URL, _Remembered] = OrderedDict()
-        self._lock = threading.Lock()
         self._limit_headers = httpx.Headers()
         try:
             self._url = httpx.URL(self._base)
@@ -113,26 +67,12 @@ class Api:
             message = "the forge's address, or this machine's proxy setting, is not a valid URL"
             raise ForgeError("forge_refused", message, "Check the address, HTTPS_PROXY and ALL_PROXY.") from None
 
-    def get(self, path: str, read: Callable[[object], T], *, needs: str) -> T:
-        return self._get(httpx.URL(self._base + path), read, needs)[0]
-
-    def find(self, path: str, read: Callable[[object], T], *, needs: str) -> T | None:
-        try:
-            return self.get(path, read, needs=needs)
-        except Refused as refusal:
-            if refusal.status != 404:
-                raise
-            return None
-
-    def if_changed(self, path: str, etag: str, read: Callable[[object], T], *, needs: str) -> tuple[T, str] | None:
-        """With its new ETag, for a caller that remembers by itself, or not at all."""
-        answer = self._call("GET", httpx.URL(self._base + path), None, {"if-none-match": etag} if etag else {}, needs)
-        etag = answer.headers.get("etag", "")
-        return None if answer.status == 304 else (self._read(answer, read), etag if etag.isascii() else "")
+    def url_of(self, path: str) -> httpx.URL:
+        return httpx.URL(self._base + path)
 
     def download(self, path: str, sink: IO[bytes], limit: int, *, needs: str) -> bool:
         """Of what is behind a signed link, which gets no credential. Returns whether it was all."""
-        answer = self._call("GET", httpx.URL(self._base + path), None, {}, needs, is_link=True)
+        answer = self.call("GET", self.url_of(path), None, {}, needs, is_link=True)
         if answer.status != 302:
             sink.write(answer.data[:limit])
             return len(answer.data) <= limit
@@ -140,7 +80,7 @@ class Api:
         with self._reaching():
             url = self._url.join(answer.headers.get("location", ""))
             if url.scheme != "https" and (self._url.scheme, self._url.host) != ("http", url.host):
-                raise self._malformed("it points to an address without TLS")
+                raise self.malformed("it points to an address without TLS")
             with self._client.stream("GET", url, headers={"accept": "*/*"}) as response:
                 message = f"the storage of {self._host} answered {response.status_code}"
                 if response.status_code in (404, 410):
@@ -151,7 +91,7 @@ class Api:
                     if (limit := limit - sink.write(chunk)) < 0:
                         return False
                     if time.monotonic() > deadline:
-                        raise self._malformed("it does not end")
+                        raise self.malformed("it does not end")
         return True
 
     @property
@@ -161,86 +101,7 @@ class Api:
             return Allowance(left, whole, min(reset - time.time(), _MAX_PAUSE_S)) if reset > time.time() else None
         return None
 
-    def pages(self, path: str, read: Callable[[object], T], *, needs: str, within: str | None = None) -> list[T]:
-        """`within` is the field that holds the list, if a page is an object."""
-        items: list[T] = []
-        url, seen = httpx.URL(self._base + path), set[httpx.URL]()
-        while url not in seen and len(seen) < MAX_PAGES:
-            seen.add(url)
-            page, link = self._get(url, partial(_read_page, read, within), needs, is_page=True)
-            items += page
-            if link is None:
-                return items
-            # Only the link's query is used. Behind a proxy, a forge names an origin other than the one we call.
-            try:
-                url = url.copy_with(query=httpx.URL(link).query)
-            except (httpx.InvalidURL, ValueError):
-                raise self._malformed("its link to the next page is not a URL") from None
-        raise self._malformed("its pages do not end")
-
-    def numbered_pages(
-        self, path: str, read: Callable[[object], T], *, needs: str, within: str | None = None
-    ) -> list[T]:
-        """For a list that only some versions link to its next page. `path` has a query already."""
-        items: list[T] = []
-        for number in range(1, MAX_PAGES):
-            if not (page := self.get(f"{path}&page={number}", partial(_read_page, read, within), needs=needs)):
-                return items
-            items += page
-        raise self._malformed("its pages do not end")
-
-    def write(self, method: str, path: str, body: Mapping[str, Any] | None, *, needs: str) -> None:
-        self._call(method, httpx.URL(self._base + path), body, {}, needs)
-
-    def create(
-        self,
-        path: str,
-        body: Mapping[str, Any] | None,
-        read: Callable[[object], T],
-        *,
-        needs: str,
-        method: str = "POST",
-    ) -> T:
-        return self._read(self._call(method, httpx.URL(self._base + path), body, {}, needs), read)
-
-    def probe(self, path: str) -> Answer:
-        """One request with no credential, whose answer is not judged."""
-        return self._exchange("GET", httpx.URL(self._base + path), None, {})
-
-    def close(self) -> None:
-        self._client.close()
-
-    def _get(
-        self, url: httpx.URL, read: Callable[[object], T], needs: str, is_page: bool = False
-    ) -> tuple[T, str | None]:
-        with self._lock:
-            known = self._remembered.pop(url, None)
-        try:
-            answer = self._call("GET", url, None, {"if-none-match": known.etag} if known else {}, needs)
-            if known and answer.status == 304:
-                return cast(T, known.value), known.next_link
-            value, etag = self._read(answer, read), answer.headers.get("etag", "")
-            # A full last page can gain a successor while its own ETag stays the same.
-            may_grow = is_page and not answer.next_link and self._is_full(url, value)
-            known = _Remembered(etag, value, answer.next_link) if etag.isascii() and etag and not may_grow else None
-            return value, answer.next_link
-        finally:
-            with self._lock:
-                if known:
-                    self._remembered[url] = known
-                if len(self._remembered) > MAX_REMEMBERED:
-                    self._remembered.popitem(last=False)
-
-    def _is_full(self, url: httpx.URL, page: object) -> bool:
-        return isinstance(page, list) and str(len(page)) == url.params.get("per_page", url.params.get("limit"))
-
-    def _read(self, answer: Answer, read: Callable[[object], T]) -> T:
-        try:
-            return read(fields.decode(answer.data))
-        except fields.Malformed as error:
-            raise self._malformed(str(error)) from None
-
-    def _call(
+    def call(
         self,
         method: str,
         url: httpx.URL,
@@ -277,6 +138,17 @@ class Api:
             raise ForgeError("forge_unavailable", message, _WAIT_HINT, pause)
         raise Refused(answer.status, message, _hint(answer.status, needs))
 
+    def probe(self, path: str) -> Answer:
+        """One request with no credential, whose answer is not judged."""
+        return self._exchange("GET", self.url_of(path), None, {})
+
+    def close(self) -> None:
+        self._client.close()
+
+    def malformed(self, reason: str) -> ForgeError:
+        hint = "Check the forge's address and kind, and that no proxy answers in its place."
+        return ForgeError("forge_unavailable", f"the answer of {self._host} cannot be read: {reason}", hint)
+
     def _follow(
         self,
         method: str,
@@ -310,7 +182,7 @@ class Api:
             for chunk in response.iter_bytes():
                 data += chunk
                 if len(data) > MAX_BODY_BYTES or time.monotonic() > deadline:
-                    raise self._malformed("it does not end")
+                    raise self.malformed("it does not end")
             link = response.links.get("next", {}).get("url")
             return Answer(response.status_code, response.headers, bytes(data), link)
 
@@ -322,17 +194,6 @@ class Api:
             # Only a failure to connect is sure not to quote the request.
             reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
             raise ForgeError("forge_unavailable", f"{self._host} did not answer: {reason}", _WAIT_HINT) from None
-
-    def _malformed(self, reason: str) -> ForgeError:
-        hint = "Check the forge's address and kind, and that no proxy answers in its place."
-        return ForgeError("forge_unavailable", f"the answer of {self._host} cannot be read: {reason}", hint)
-
-
-def _read_page(read: Callable[[object], T], within: str | None, body: object) -> list[T]:
-    body = fields.required(body, within, list) if within else body
-    if not isinstance(body, list):
-        raise fields.Malformed("it is not a list")
-    return [read(item) for item in body]
 
 
 def _complaint(answer: Answer) -> str:

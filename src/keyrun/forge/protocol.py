@@ -9,7 +9,6 @@ from keyrun.model.ids import GitId
 if TYPE_CHECKING:
     from keyrun.forge.pulls import Pulls
 
-ForgeKind = Literal["github", "gitea", "forgejo"]
 ReportState = Literal["queued", "running", "held", "passed", "failed", "error", "canceled"]
 """`error` means that the code was not tested. Only `passed` may let a merge through."""
 

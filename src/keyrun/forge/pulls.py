@@ -1,12 +1,12 @@
-"""Opening, merging and commenting on pull requests. GitHub, Gitea and Forgejo differ in three calls."""
+"""Opening, merging and commenting on pull requests. These calls are alike on GitHub, Gitea and Forgejo."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar
-from urllib.parse import quote
 
 from keyrun.forge import fields, texts
-from keyrun.forge.http import Api, Refused
+from keyrun.forge.api import Api
+from keyrun.forge.http import Refused
 from keyrun.model.ids import GitId
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Pulls(ABC):
         self._api, self._slug, self._path = api, slug, f"/repos/{slug}"
 
     def get(self, number: int) -> Pull | None:
-        return self._find(f"/pulls/{number}", _read_pull)
+        return self._find(f"/pulls/{number}", read_pull)
 
     @abstractmethod
     def from_branch(self, branch: str, target: str) -> Pull | None:
@@ -54,7 +54,7 @@ class Pulls(ABC):
             "title": texts.line(title, _MAX_TITLE),
             "body": texts.block(body, _MAX_BODY),
         }
-        return self._api.create(f"{self._path}/pulls", wanted, _read_pull, needs=self.needs)
+        return self._api.create(f"{self._path}/pulls", wanted, read_pull, needs=self.needs)
 
     def close(self, number: int) -> None:
         self._api.write("PATCH", f"{self._path}/pulls/{number}", {"state": "closed"}, needs=self.needs)
@@ -82,60 +82,7 @@ class Pulls(ABC):
         return found[0] if found else None
 
 
-class GitHubPulls(Pulls):
-    needs = "Contents (write) and Pull requests (write)"
-
-    def get(self, number: int) -> Pull | None:
-        """From its version 2026-03-10, the API names the merge only among the events."""
-
-        def read(body: object) -> GitId | None:
-            return fields.commit(body, "commit_id") if fields.text(body, "event") == "merged" else None
-
-        if not (pull := super().get(number)) or pull.state != "merged" or pull.merged_as:
-            return pull
-        merges = self._api.pages(f"{self._path}/issues/{number}/events?per_page=100", read, needs=self.needs)
-        return pull._replace(merged_as=next(filter(None, merges), None))
-
-    def from_branch(self, branch: str, target: str) -> Pull | None:
-        head = quote(f"{self._slug.partition('/')[0]}:{branch}", safe="")
-        listed = self._find(f"/pulls?state=all&head={head}", _read_pulls)
-        return next((pull for pull in listed or () if pull.branch == branch), None)
-
-    def merged_with(self, commit: GitId, target: str) -> Pull | None:
-        listed = self._find(f"/commits/{commit}/pulls?per_page=100", _read_pulls) or []
-        return next((pull for pull in listed if (pull.state, pull.target) == ("merged", target)), None)
-
-    def merge(self, number: int, head: GitId) -> None:
-        def allowed(body: object) -> str:
-            flags = {"squash": "allow_squash_merge", "merge": "allow_merge_commit", "rebase": "allow_rebase_merge"}
-            return next((way for way, flag in flags.items() if fields.optional(body, flag, bool)), "merge")
-
-        wanted = {"sha": head, "merge_method": self._find("", allowed) or "merge"}
-        self._api.write("PUT", f"{self._path}/pulls/{number}/merge", wanted, needs=self.needs)
-
-
-class GiteaPulls(Pulls):
-    needs = "write:repository and write:issue, as a user who may push"
-
-    def from_branch(self, branch: str, target: str) -> Pull | None:
-        return self._find(f"/pulls/{quote(target, safe='')}/{quote(branch)}", _read_pull)
-
-    def merged_with(self, commit: GitId, target: str) -> Pull | None:
-        return self._find(f"/commits/{commit}/pull", _read_pull)
-
-    def merge(self, number: int, head: GitId) -> None:
-        way = self._find("", lambda body: fields.text(body, "default_merge_style"))
-        wanted = {"Do": way if way in ("rebase", "rebase-merge", "squash", "fast-forward-only") else "merge"}
-        self._api.write(
-            "POST", f"{self._path}/pulls/{number}/merge", wanted | {"head_commit_id": head}, needs=self.needs
-        )
-
-
-def _read_pulls(body: object) -> list[Pull]:
-    return [_read_pull(each) for each in fields.required({"list": body}, "list", list)]
-
-
-def _read_pull(body: object) -> Pull:
+def read_pull(body: object) -> Pull:
     is_merged, is_open = bool(fields.optional(body, "merged_at", str)), fields.text(body, "state") == "open"
     # Once the branch is deleted, only Gitea's label still names it.
     branch, url = fields.text(body, "head.ref"), fields.text(body, "html_url")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from keyrun.forge import fields
 from keyrun.forge.actions import ADMINISTRATION
-from keyrun.forge.http import Api, Refused
+from keyrun.forge.api import Api
+from keyrun.forge.http import Refused
 
 MANAGING = "Administration (write)"
 _REPOSITORY_GROUP = 1

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keyrun.forge import fields
-from keyrun.forge.http import Api
+from keyrun.forge.api import Api
 
 READ = "Variables (read)"
 WRITE = "Variables (read and write)"

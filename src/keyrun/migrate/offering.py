@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from keyrun.forge.github_login import Login
-from keyrun.forge.pulls import GitHubPulls
+from keyrun.forge.kinds.github import GitHubPulls
 from keyrun.local.project import Project
 from keyrun.local.session import Session
 from keyrun.migrate.values import Offered

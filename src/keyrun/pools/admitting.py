@@ -10,7 +10,7 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import open_ledger
 from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
-from keyrun.forge.queues.github import GitHubQueue
+from keyrun.forge.queues.systems.github import GitHubQueue
 from keyrun.forge.runners import Release
 from keyrun.model.errors import UsageError
 from keyrun.pools import following, jobs, runners

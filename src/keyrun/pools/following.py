@@ -12,11 +12,12 @@ from keyrun.ci.rows import new_id
 from keyrun.db.protocol import batches, marks
 from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.catalog import system_named
 from keyrun.forge.queues.protocol import Seen, Trigger
 from keyrun.pools import jobs, runners
 from keyrun.pools.labels import SUFFIXES, read_label
 from keyrun.pools.rows import JOBS, RUNNERS, SOURCES, Job, Pool
-from keyrun.pools.sources import NAMES, Connected, connected, pausing_on_failure, pools_for
+from keyrun.pools.sources import Connected, connected, pausing_on_failure, pools_for
 
 _FOLLOWED_S = 24 * 3600
 """After its runner has ended."""
@@ -155,7 +156,7 @@ def _reopen(hub: Hub, link: Connected, pools: list[Pool], seen: Seen) -> None:
 
 
 def _advance(hub: Hub, link: Connected, job: Job, seen: Seen) -> None:
-    system, now = NAMES[link.source.system], time.time()
+    system, now = system_named(link.source.system).title, time.time()
     if seen.state == "ended" and not job.conclusion:
         job = jobs.change(hub, job, conclusion=seen.conclusion, concluded_at=now, steps=seen.steps)
     if job.state == "ended":

@@ -8,6 +8,7 @@ from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
 from keyrun.ci import vm_images
 from keyrun.ci.hub import Hub
+from keyrun.forge.queues.catalog import system_named
 from keyrun.model.errors import UsageError
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.pools import runners
@@ -77,9 +78,8 @@ def _must_stop(runner: Runner, now: float) -> bool:
 
 
 def _may_retire(hub: Hub, runner: Runner) -> bool:
-    """Only GitHub hands out a job without the host seeing it first."""
     source = SOURCES.find(hub.db, runner.repository)
-    return not (runner.is_registered and source and source.system == "github")
+    return not (runner.is_registered and source and system_named(source.system).assigns_unseen)
 
 
 def pool_of(hub: Hub, caller: Caller) -> Pool:

@@ -1,7 +1,6 @@
 """Making, changing and removing pools, and connecting repositories to their CI systems."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from keyrun.auth import tokens
@@ -12,19 +11,16 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import find_repo, own_url_for
 from keyrun.ci.rows import Repo
 from keyrun.ci.sources import active_repo
-from keyrun.egress.addresses import origin_of
-from keyrun.forge.clients import locate
 from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.catalog import Given, system_named
 from keyrun.forge.queues.protocol import System
 from keyrun.model.errors import MachineError, UsageError
 from keyrun.pools import jobs, overview
 from keyrun.pools.labels import STANDARD
 from keyrun.pools.rows import JOBS, POOLS, RUNNERS, SOURCES, Pool, Source
 from keyrun.pools.settings import Settings
-from keyrun.pools.sources import NAMES, own_source, pools_for, queue_of
+from keyrun.pools.sources import own_source, pools_for, queue_of
 from keyrun.pools.values import PoolInfo, SourceInfo
-
-_BUILDKITE = "https://agent.buildkite.com/v3"
 
 
 def create(hub: Hub, caller: Caller, name: str, changes: Mapping[str, Any]) -> PoolInfo:
@@ -89,7 +85,8 @@ def connect(
     with hub.db.transaction():
         before = SOURCES.find(hub.db, repo.name)
         if before and before[:5] != source[:5] and JOBS.first(hub.db, "repository = ? AND state != 'ended'", repo.name):
-            raise UsageError("conflict", f"{repo.name} still has jobs on {NAMES[before.system]}", "Let them end first.")
+            message = f"{repo.name} still has jobs on {system_named(before.system).title}"
+            raise UsageError("conflict", message, "Let them end first.")
         hub.db.execute("DELETE FROM pool_sources WHERE repository = ?", (repo.name,))
         SOURCES.insert(hub.db, source)
         hub.wakes.wake("pool_poll", repo.name)
@@ -107,23 +104,11 @@ def _source(
         raise UsageError(
             "usage", f"keyrun does not know which CI system runs the jobs of {repo.name}, or has no token for it", hint
         )
-    if system == "buildkite":
-        if not project:
-            raise UsageError("usage", "Buildkite needs a pipeline", "Give its slug with --project.")
-        return Source(repo.name, system, url or _BUILDKITE, project, queue or "keyrun")
-    if system == "gitlab":
-        with suppress(ValueError):
-            site = url.removesuffix("/api/v4") if url else str(origin_of(repo.url))
-            if (
-                project := project
-                or (repo.url.startswith(f"{site}/") and repo.url[len(site) :].removesuffix(".git").strip("/"))
-                or None
-            ):
-                return Source(repo.name, system, f"{site}/api/v4", project)
-    elif place := locate(f"{url}/{project}" if url and project else repo.url, system, may_probe=False):
-        return Source(repo.name, system, place.api_url, place.slug)
+    its = system_named(system)
+    if place := its.locate(Given(repo.url, url, project, queue)):
+        return Source(repo.name, system, *place)
     raise UsageError(
-        "bad_url", f"{repo.url} does not say where its project on {NAMES[system]} is", "Give --url and --project."
+        "bad_url", f"{repo.url} does not say where its project on {its.title} is", "Give --url and --project."
     )
 
 

@@ -9,13 +9,11 @@ from keyrun.ci.forges import app_for, own_login
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import Repo
 from keyrun.ci.sources import active_repo
+from keyrun.forge.names import SYSTEMS
 from keyrun.forge.protocol import ForgeError
-from keyrun.forge.queues.opening import open_queue
-from keyrun.forge.queues.protocol import Queue, System
+from keyrun.forge.queues.catalog import open_queue
+from keyrun.forge.queues.protocol import Queue
 from keyrun.pools.rows import POOLS, SOURCES, Pool, Source
-
-NAMES: dict[System, str] = {"github": "GitHub", "gitlab": "GitLab", "gitea": "Gitea", "forgejo": "Forgejo"}
-NAMES["buildkite"] = "Buildkite"
 
 
 class Connected(NamedTuple):
@@ -39,7 +37,7 @@ def own_source(repo: Repo) -> Source | None:
     """The CI system of its own forge."""
     return (
         Source(repo.name, repo.forge, repo.api_url, repo.slug)
-        if repo.forge != "git" and repo.api_url and repo.slug
+        if repo.forge in SYSTEMS and repo.api_url and repo.slug
         else None
     )
 

@@ -12,6 +12,7 @@ from keyrun.ci import ledger
 from keyrun.ci.hub import Hub
 from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.catalog import system_named
 from keyrun.forge.queues.protocol import Mark, Rerun
 from keyrun.model.ids import GitId
 from keyrun.pools import jobs, runners
@@ -19,7 +20,7 @@ from keyrun.pools.claims import in_use
 from keyrun.pools.incidents import job_page
 from keyrun.pools.rows import IS_LIVE, JOBS, POOLS, RUNNERS, SOURCES, Job
 from keyrun.pools.scheduling import cap_hold, hold_of
-from keyrun.pools.sources import NAMES, Connected, connected
+from keyrun.pools.sources import Connected, connected
 
 _AT_ONCE = 20
 """Of each kind of write. The rest follow after the next poll."""
@@ -38,7 +39,7 @@ def tidy(hub: Hub, repository: str) -> None:
 
 
 def _deregister(hub: Hub, link: Connected) -> None:
-    states = "'ended', 'retiring'" if link.source.system == "github" else "'ended'"
+    states = "'ended', 'retiring'" if system_named(link.source.system).assigns_unseen else "'ended'"
     for runner in RUNNERS.select(
         hub.db, f"repository = ? AND is_registered = 1 AND state IN ({states})", link.repo.name
     ):
@@ -107,7 +108,7 @@ def _rerun(hub: Hub, link: Connected) -> None:
 
 
 def _settle(hub: Hub, link: Connected, due: list[Job], outcome: Rerun, said: str = "") -> None:
-    system = NAMES[link.source.system]
+    system = system_named(link.source.system).title
     texts = {
         "started": f"{system} was asked to run it again",
         "needless": "it need not be run again: a later attempt or a newer run has taken its place",

@@ -9,11 +9,11 @@ from keyrun.admission.prices import billed_vcpus
 from keyrun.ci.holds import budget_named
 from keyrun.ci.hub import Hub
 from keyrun.ci.ledger import open_ledger
+from keyrun.forge.queues.catalog import system_named
 from keyrun.pools import claims, hosts
 from keyrun.pools.labels import Machine
 from keyrun.pools.rows import POOLS, SOURCES, Job, Pool
 from keyrun.pools.scheduling import hold_of
-from keyrun.pools.sources import NAMES
 
 
 class Waits:
@@ -44,7 +44,8 @@ class Waits:
         if never_fits(job.size.size, limits):
             return f"it is larger than the {job.lane} lane's cap of {limits.cap} vCPUs"
         if source and source.paused_until > time.time():
-            return f"{NAMES[source.system]} cannot be asked; `keyrun pool show {pool.name}` says why"
+            system = system_named(source.system).title
+            return f"{system} cannot be asked; `keyrun pool show {pool.name}` says why"
         if lack := self._lack(pool, job.size):
             return lack
         if job.not_before > time.time():

@@ -6,7 +6,7 @@ import uuid
 import pytest
 
 from keyrun.forge.protocol import ForgeError
-from keyrun.forge.queues.opening import open_queue
+from keyrun.forge.queues.catalog import open_queue
 from keyrun.forge.queues.protocol import Mark
 from tests.support.github_actions import Job
 from tests.support.other_systems import Buildkite, GitLab

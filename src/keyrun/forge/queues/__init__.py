@@ -1,1 +1,1 @@
-"""Other CI systems' queues of jobs, and their one-job runners. One file for each system."""
+"""Other CI systems' queues of jobs, and their one-job runners."""

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
+from keyrun.forge import names
 from keyrun.forge.protocol import Forge, Report
 from keyrun.model.ids import GitId
 
-System = Literal["github", "gitea", "forgejo", "gitlab", "buildkite"]
+System = names.System
 JobState = Literal["queued", "running", "ended"]
 Conclusion = Literal["passed", "failed", "canceled", "expired", "unknown"]
 Rerun = Literal["started", "later", "needless", "impossible"]

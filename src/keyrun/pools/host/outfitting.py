@@ -16,13 +16,13 @@ from keyrun.egress import addresses
 from keyrun.egress.settings.common import read_text
 from keyrun.execute.gpus import gpus_here, take_gpus
 from keyrun.execute.sandboxes import Sandboxes
+from keyrun.forge.queues.catalog import Program
 from keyrun.forge.runners import Release
 from keyrun.machines.job_sandbox import host_root, without_icu
 from keyrun.machines.releases import unpack_release
 from keyrun.model import contract
 from keyrun.model.results import Isolation
 from keyrun.pools.host import tools
-from keyrun.pools.host.programs import Program
 from keyrun.pools.host.tools import HOME, OWN
 from keyrun.pools.host.warm_disk import WarmDisk, remove_unused
 from keyrun.pools.messages import Order

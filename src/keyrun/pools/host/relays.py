@@ -18,8 +18,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.struct_pb2 import Struct
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from keyrun.forge.queues.gitea import RUNNER_SERVICE
 from keyrun.forge.queues.protocol import System
+from keyrun.forge.queues.systems.gitea import RUNNER_SERVICE
 from keyrun.local.history import timestamp
 from keyrun.pools.host.exchange import Exchange
 from keyrun.pools.host.outbound import NotAllowed, Outbound

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, suppress
 import httpx
 
 from keyrun.cache.gateway.wiring import Gateway
+from keyrun.forge.queues.catalog import system_named
 from keyrun.forge.runners import Release
 from keyrun.machines.releases import processor
 from keyrun.model.errors import Canceled, KeyrunError
@@ -23,7 +24,7 @@ from keyrun.pools.host.exchange import Exchange, TooLarge
 from keyrun.pools.host.gate import Gate, Pulse
 from keyrun.pools.host.outbound import Outbound
 from keyrun.pools.host.outfitting import Outfit, Site
-from keyrun.pools.host.programs import PROGRAMS
+from keyrun.pools.host.programs import program_for
 from keyrun.pools.host.relays import RELAYS, Fetched, Relay
 from keyrun.pools.messages import MAX_NOTES, Admission, Ending, Note, Order, Phase, Registration, Report, Secret, Tests
 from keyrun.remote.client import Client
@@ -96,8 +97,9 @@ class Turn:
     def _run(self, folder: str, cleanup: ExitStack) -> tuple[Ending, str, Report]:
         order = self._order
         outfit = self._outfit = Outfit(self._site, order, cleanup, folder)
+        is_fetched = system_named(order.system).lists_releases
         try:
-            release = self._server.once(Release, "program", processor=processor()) if order.system == "github" else None
+            release = self._server.once(Release, "program", processor=processor()) if is_fetched else None
         except KeyrunError as error:
             raise _NotRegistered(error.message) from None
         if release and outfit.add_release(release):
@@ -147,7 +149,7 @@ class Turn:
             authority=prepared.authority.certificate,
         )  # fmt: skip
         host, _, port = outfit.gate.partition(":")
-        program = PROGRAMS[order.system](order, settings, f"http://{outfit.gate}")
+        program = program_for(order, settings, f"http://{outfit.gate}")
         job = outfit.job(program, gateway, Listener(host, int(port), gate.start), self._cancel)
         self._pulse()
         self._is_listening = True

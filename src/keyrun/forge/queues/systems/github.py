@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -10,10 +11,11 @@ from keyrun.egress.addresses import origin_of
 from keyrun.forge import fields
 from keyrun.forge.actions import ACTIONS, ADMINISTRATION, CONTENTS, PAGE
 from keyrun.forge.actions_values import Job, Run, read_job, read_run
-from keyrun.forge.github import GitHub
-from keyrun.forge.github_app import is_hosted
+from keyrun.forge.github_app import App, is_hosted
 from keyrun.forge.http import Refused
+from keyrun.forge.kinds.github import MERGE_QUEUE, GitHub
 from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.catalog import CiSystem, Launch, Place, Program, on_forge
 from keyrun.forge.queues.protocol import (
     Conclusion,
     JobState,
@@ -44,7 +46,6 @@ _EXPIRES_S = 23.5 * 3600
 """GitHub gives a queued job up after a day."""
 _READ_AGAIN_S = 600
 _RELEASES_S = 3600
-_MERGE_QUEUE = re.compile(r"(?:refs/heads/)?gh-readonly-queue/.+/pr-(\d{1,10})-[0-9a-f]+")
 
 
 class _Run(NamedTuple):
@@ -200,7 +201,8 @@ class GitHubQueue(Queue):
         """Each entry of a merge queue holds the code of those before it."""
         path = f"{self._path}/git/matching-refs/heads/gh-readonly-queue/"
         refs = [run.branch, *self._api.pages(path, lambda body: fields.text(body, "ref"), needs=CONTENTS)]
-        numbers = {int(entry[1]) for entry in map(_MERGE_QUEUE.fullmatch, refs) if entry}
+        entries = (MERGE_QUEUE.fullmatch(ref.removeprefix("refs/heads/")) for ref in refs)
+        numbers = {int(entry["number"]) for entry in entries if entry}
         return any(pull is None or pull.is_fork for pull in map(self.forge.pull_request, numbers))
 
     def _is_superseded(self, run: Run) -> bool:
@@ -242,3 +244,18 @@ def _seen(found: _Job) -> Seen:
     state = "running" if state == "queued" and found.runner else state
     steps = tuple(Step(step.name, step.conclusion, step.seconds) for step in job.steps)
     return Seen(str(job.id), str(job.run), job.name, job.labels, state, job.created_at, *found[1:], conclusion, steps)
+
+
+def _program(launch: Launch) -> Program:
+    """The listener itself is run, because run.sh hides that GitHub has refused it."""
+    env = {"ACTIONS_RUNNER_HOOK_JOB_STARTED": launch.hook, "DOTNET_LTTNG": "0"}
+    return Program(
+        "exec ./bin/Runner.Listener run", env, {"ACTIONS_RUNNER_INPUT_JITCONFIG": launch.settings["configuration"]}
+    )
+
+
+def _open(place: Place, access: App | str) -> GitHubQueue:
+    return GitHubQueue(GitHub(place.api_url, place.project, access))
+
+
+SYSTEM = CiSystem("GitHub", partial(on_forge, "github"), _open, _program, lists_releases=True, assigns_unseen=True)

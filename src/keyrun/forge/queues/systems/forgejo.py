@@ -1,12 +1,15 @@
 """Forgejo 16 and later, where a runner can be started for one job."""
 
+import shlex
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from urllib.parse import quote
 
 from keyrun.forge import fields
 from keyrun.forge.protocol import ForgeError
-from keyrun.forge.queues.gitea import CONCLUSIONS, NEEDS, GiteaQueue, named
+from keyrun.forge.queues.catalog import CiSystem, Launch, Program, on_forge
 from keyrun.forge.queues.protocol import JobState, Registered, Seen, Trigger
+from keyrun.forge.queues.systems.gitea import CONCLUSIONS, NEEDS, GiteaQueue, named
 
 _STATES: dict[str, JobState] = {"waiting": "queued", "running": "running"}
 
@@ -66,3 +69,22 @@ def _read(body: object) -> list[Seen]:
                 Seen(*about, fields.texts(each, "runs_on"), _STATES.get(status, "ended"), conclusion=conclusion)
             )
     return found
+
+
+def _program(launch: Launch) -> Program:
+    words = [
+        "--url",
+        launch.settings["url"],
+        "--uuid",
+        launch.settings["uuid"],
+        "--token-url",
+        f"file://{launch.own}/token",
+    ]
+    words += ["--label", f"{launch.label}:host", "--handle", launch.settings["handle"], "--wait"]
+    return Program(
+        f"{launch.once_admitted}exec forgejo-runner one-job {shlex.join(words)}",
+        files={"token": launch.settings["token"]},
+    )
+
+
+SYSTEM = CiSystem("Forgejo", partial(on_forge, "forgejo"), ForgejoQueue, _program)

@@ -1,15 +1,20 @@
 """One pipeline's jobs in one Buildkite queue, through the Stacks API. Each agent is started for one job."""
 
 import re
+import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from urllib.parse import urlencode
 
 from keyrun.egress.addresses import origin_of
 from keyrun.forge import fields, texts
+from keyrun.forge.api import Api
 from keyrun.forge.clients import split_url
-from keyrun.forge.http import Api, Refused, Token
+from keyrun.forge.credentials import Token
+from keyrun.forge.github_app import App
+from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.catalog import CiSystem, Given, Launch, Place, Program
 from keyrun.forge.queues.protocol import (
     Conclusion,
     JobState,
@@ -23,6 +28,7 @@ from keyrun.forge.queues.protocol import (
     gone,
     trailers_of,
 )
+from keyrun.model.errors import UsageError
 
 _NEEDS = "an agent token of the queue's cluster"
 _HOSTED = {"agent.buildkite.com": ("agent-edge.buildkite.com", "buildkiteartifacts.com")}
@@ -39,10 +45,10 @@ _UUID = re.compile(r"[0-9a-f-]{36}")
 class BuildkiteQueue(Queue):
     binds = True
 
-    def __init__(self, api_url: str, pipeline: str, queue: str, token: str) -> None:
-        self._api, self._url = Api(api_url, Token(api_url, token), scheme="Token"), api_url
-        self._pipeline, self._queue = pipeline, queue
-        own = origin_of(api_url).authority
+    def __init__(self, place: Place, token: App | str) -> None:
+        self._url, self._pipeline, self._queue = place
+        self._api = Api(self._url, Token(self._url, str(token)), scheme="Token")
+        own = origin_of(self._url).authority
         self.hosts: tuple[str, ...] = (own, *_HOSTED.get(own, ()))
 
     def active(self, labels: Collection[str]) -> list[Seen]:
@@ -171,3 +177,21 @@ class BuildkiteQueue(Queue):
             said("step", "key") or "job",
         )
         return Seen(*about, labels, "queued", fields.moment(body, "scheduled_at"))
+
+
+def _program(launch: Launch) -> Program:
+    given = launch.settings
+    words = ["--acquire-job", given["job"], "--reflect-exit-status", "--name", launch.name, "--endpoint", given["url"]]
+    words += ["--tags", f"queue={given['queue']},runs-on={launch.label}"]
+    words += ["--build-path", f"{launch.work}/builds", "--plugins-path", f"{launch.work}/_plugins"]
+    script = f"{launch.once_admitted}exec buildkite-agent start {shlex.join(words)}"
+    return Program(script, secrets={"BUILDKITE_AGENT_TOKEN": given["token"]})
+
+
+def _locate(given: Given) -> Place:
+    if not given.project:
+        raise UsageError("usage", "Buildkite needs a pipeline", "Give its slug with --project.")
+    return Place(given.url or "https://agent.buildkite.com/v3", given.project, given.queue or "keyrun")
+
+
+SYSTEM = CiSystem("Buildkite", _locate, BuildkiteQueue, _program)

@@ -1,9 +1,14 @@
-"""Gitea and Forgejo."""
+"""Gitea."""
+
+from urllib.parse import quote
 
 from keyrun.forge import fields
-from keyrun.forge.http import Api, Token
+from keyrun.forge.api import Api
+from keyrun.forge.catalog import Kind
+from keyrun.forge.credentials import Token
+from keyrun.forge.http import Answer
 from keyrun.forge.protocol import PullRequest, Report
-from keyrun.forge.pulls import GiteaPulls
+from keyrun.forge.pulls import Pull, Pulls, read_pull
 from keyrun.forge.statuses import status_of
 from keyrun.model.ids import GitId
 
@@ -22,11 +27,11 @@ class Gitea:
         return "keyrun", self._token  # with a token, the name is ignored
 
     def open_pull_requests(self) -> list[PullRequest]:
-        pulls = self.api.pages(f"{self._path}/pulls?state=open&sort=oldest&limit=50", _read_pull, needs=_READ)
+        pulls = self.api.pages(f"{self._path}/pulls?state=open&sort=oldest&limit=50", _read_request, needs=_READ)
         return list({pull.number: pull for pull in pulls if pull}.values())
 
     def pull_request(self, number: int) -> PullRequest | None:
-        return self.api.find(f"{self._path}/pulls/{number}", _read_pull, needs=_READ)
+        return self.api.find(f"{self._path}/pulls/{number}", _read_request, needs=_READ)
 
     def post(self, commit: GitId, report: Report, earlier: str | None) -> str | None:
         needs = "write:repository, as a user who may push"
@@ -47,7 +52,24 @@ class Gitea:
         self.api.close()
 
 
-def _read_pull(body: object) -> PullRequest | None:
+class GiteaPulls(Pulls):
+    needs = "write:repository and write:issue, as a user who may push"
+
+    def from_branch(self, branch: str, target: str) -> Pull | None:
+        return self._find(f"/pulls/{quote(target, safe='')}/{quote(branch)}", read_pull)
+
+    def merged_with(self, commit: GitId, target: str) -> Pull | None:
+        return self._find(f"/commits/{commit}/pull", read_pull)
+
+    def merge(self, number: int, head: GitId) -> None:
+        way = self._find("", lambda body: fields.text(body, "default_merge_style"))
+        wanted = {"Do": way if way in ("rebase", "rebase-merge", "squash", "fast-forward-only") else "merge"}
+        self._api.write(
+            "POST", f"{self._path}/pulls/{number}/merge", wanted | {"head_commit_id": head}, needs=self.needs
+        )
+
+
+def _read_request(body: object) -> PullRequest | None:
     if body is None or fields.required(body, "head.sha", str) == "":
         return None  # Gitea lists those whose commits it has lost, and one must not hide the rest
     # Whoever can read a repository can push to refs/for/BRANCH (AGit). That gives a pull request
@@ -67,3 +89,13 @@ def _read_pull(body: object) -> PullRequest | None:
 
 def _read_hook(body: object) -> tuple[str | None, int]:
     return fields.optional(body, "config.url", str), fields.number(body, "id")
+
+
+def tells_version(answer: Answer) -> bool:
+    """A bare 401 or 403 proves nothing, since any server behind a password gives one."""
+    if answer.status == 200:
+        return bool(answer.text("version"))
+    return answer.status in (401, 403) and "only signed in user" in answer.text("message").lower()
+
+
+KIND = Kind("Gitea", lambda site: f"{site}/api/v1", Gitea, lambda site: tells_version(site.probe("/api/v1/version")))

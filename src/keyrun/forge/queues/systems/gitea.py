@@ -1,14 +1,20 @@
 """Gitea. Any idle runner that has a job's label may be given it."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from keyrun.egress.addresses import origin_of
 from keyrun.forge import fields
-from keyrun.forge.gitea import Gitea
-from keyrun.forge.http import Api, Refused, Token
+from keyrun.forge.api import Api
+from keyrun.forge.credentials import Token
+from keyrun.forge.github_app import App
+from keyrun.forge.http import Refused
+from keyrun.forge.kinds.gitea import Gitea
+from keyrun.forge.queues.catalog import CiSystem, Launch, Place, Program, on_forge
 from keyrun.forge.queues.protocol import (
     Conclusion,
     JobState,
@@ -43,7 +49,9 @@ class _Run(NamedTuple):
 class GiteaQueue(Queue):
     binds = False
 
-    def __init__(self, gitea: Gitea, api_url: str, slug: str) -> None:
+    def __init__(self, place: Place, token: App | str) -> None:
+        api_url, slug, _ = place
+        gitea = Gitea(api_url, slug, str(token))
         self.forge, self._api, self._path = gitea, gitea.api, f"/repos/{slug}/actions"
         self._site = api_url.removesuffix("/api/v1")
         self.hosts: tuple[str, ...] = (origin_of(api_url).authority,)
@@ -179,3 +187,30 @@ def _read_step(body: object) -> Step:
     return Step(
         fields.text(body, "name"), fields.text(body, "conclusion"), round(end - start) if end > start > 0 else 0
     )
+
+
+def _program(launch: Launch) -> Program:
+    """It takes the gate for Gitea, and has no token."""
+    state = {
+        "id": 1,
+        "uuid": "relayed",
+        "name": launch.name,
+        "token": "relayed",
+        "address": launch.gate,
+        "ephemeral": True,
+    }
+    config = {
+        "runner": {"file": f"{launch.own}/runner.json", "fetch_timeout": "60s", "timeout": f"{launch.timeout_s:.0f}s"},
+        "cache": {"enabled": False},
+        "host": {"workdir_parent": f"{launch.work}/jobs"},
+    }
+    files = {"runner.json": json.dumps(state | {"labels": [f"{launch.label}:host"]}), "config.yaml": json.dumps(config)}
+    program = '"$(command -v gitea-runner || echo act_runner)"'
+    return Program(
+        f"exec {program} daemon --once --config {launch.own}/config.yaml",
+        {"RUNNER_TOOL_CACHE": f"{launch.work}/_tool"},
+        files=files,
+    )
+
+
+SYSTEM = CiSystem("Gitea", partial(on_forge, "gitea"), GiteaQueue, _program)

@@ -1,15 +1,21 @@
 """GitLab, hosted or self-managed. Any idle runner that has a job's tag may be given it."""
 
 import re
+import shlex
 import time
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
 from keyrun.egress.addresses import origin_of
 from keyrun.forge import fields, texts
-from keyrun.forge.http import Api, Refused, Token
+from keyrun.forge.api import Api
+from keyrun.forge.credentials import Token
+from keyrun.forge.github_app import App
+from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
+from keyrun.forge.queues.catalog import CiSystem, Given, Launch, Place, Program
 from keyrun.forge.queues.protocol import (
     CONTEXT,
     Conclusion,
@@ -50,8 +56,9 @@ class _Job(NamedTuple):
 class GitLabQueue(Queue):
     binds = False
 
-    def __init__(self, api_url: str, project: str, token: str) -> None:
-        self._api, self._path = Api(api_url, Token(api_url, token)), f"/projects/{quote(project, safe='')}"
+    def __init__(self, place: Place, token: App | str) -> None:
+        api_url, project, _ = place
+        self._api, self._path = Api(api_url, Token(api_url, str(token))), f"/projects/{quote(project, safe='')}"
         self._site = api_url.removesuffix("/api/v4")
         own = origin_of(api_url).authority
         self.hosts: tuple[str, ...] = (own, *_HOSTED.get(own, ()))
@@ -189,3 +196,22 @@ def _read_job(body: object) -> _Job:
     )  # fmt: skip
     about = fields.name(body, "ref"), bool(fields.optional(body, "tag", bool)), fields.commit(body, "pipeline.sha")
     return _Job(seen, *about, _user(body, "user"), trailers_of(fields.optional(body, "commit.message", str) or ""))
+
+
+def _program(launch: Launch) -> Program:
+    """It takes the gate for GitLab, and has no token: a runner's would be good for any number of jobs."""
+    words = ["--url", launch.gate, "--token", "glrt-relayed", "--name", launch.name, "--max-builds", "1"]
+    words += ["--builds-dir", f"{launch.work}/builds", "--cache-dir", "/tmp/gitlab-cache"]
+    return Program(f"exec gitlab-runner run-single {shlex.join(words)}", {"RUNNER_EXECUTOR": "shell"})
+
+
+def _locate(given: Given) -> Place | None:
+    with suppress(ValueError):
+        site = given.url.removesuffix("/api/v4") if given.url else str(origin_of(given.clone_url))
+        path = given.clone_url[len(site) :] if given.clone_url.startswith(f"{site}/") else ""
+        if project := given.project or path.removesuffix(".git").strip("/"):
+            return Place(f"{site}/api/v4", project)
+    return None
+
+
+SYSTEM = CiSystem("GitLab", _locate, GitLabQueue, _program)

@@ -1,0 +1,1 @@
+"""One file for each forge, which has its name and declares its `KIND`."""

@@ -1,0 +1,1 @@
+"""One file for each CI system, which has its name and declares its `SYSTEM`."""
