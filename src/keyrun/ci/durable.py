@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
 from keyrun.ci.hub import Hub
-from keyrun.ci.wakes import Kind
+from keyrun.ci.wakes import Kind, delay_of
 from keyrun.db.protocol import batches
 from keyrun.model.errors import KeyrunError
 
@@ -86,11 +86,12 @@ class Durable:
         now = time.time()
         query = "INSERT INTO servers VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at"
         self._db.execute(query, (self._server, now))
+        self._db.execute("UPDATE servers SET seen_at = ? WHERE seen_at > ?", (now, now + self._hub.config.lease))
         for silent in self._db.column("SELECT id FROM servers WHERE seen_at < ?", now - self._hub.config.lease):
             _log.warning("taking over from a silent server", extra={"server": silent})
             DBOS.recover_workflows([silent])
             self._db.execute("DELETE FROM servers WHERE id = ? AND seen_at < ?", (silent, now - self._hub.config.lease))
-        if now - self._repaired_at > _REPAIR_EVERY_S:
+        if abs(now - self._repaired_at) > _REPAIR_EVERY_S:
             self._repaired_at = now
             self._repair()
 
@@ -98,7 +99,11 @@ class Durable:
         """A wake has no workflow after a restore, or if the database failed under the one that it had."""
         rows = self._db.execute("SELECT kind, subject, priority, workflow FROM wakes")
         light: dict[str, Any] = {"load_input": False, "load_output": False}
-        live = {each.workflow_id for each in DBOS.list_workflows(status=_UNFINISHED, **light)}
+        live = {each.workflow_id: each for each in DBOS.list_workflows(status=_UNFINISHED, **light)}
+        for workflow, each in live.items():
+            due_in_s = (each.delay_until_epoch_ms or 0) / 1000 - time.time()
+            if due_in_s > delay_of(workflow) + 1:  # a clock has been set back
+                DBOS.set_workflow_delay(workflow, delay_seconds=delay_of(workflow))
         for kind, subject, priority, workflow in rows:
             if workflow not in live and kind in self._chores:
                 with self._db.transaction():
@@ -122,6 +127,8 @@ class Durable:
             delay_s = asked_s or min(_LONGEST_PAUSE_S, 2 ** min(failures, 10) / 2)
         with self._db.transaction():
             if not (after := self._row(kind, subject)) or after[0] != workflow:
+                # Another server has taken this one for dead, and what was done here may have undone its newer work.
+                self._hub.wakes.wake(kind, subject)
                 return
             if delay_s is None and after[1] == calls:
                 self._db.execute("DELETE FROM wakes WHERE kind = ? AND subject = ?", (kind, subject))

@@ -47,6 +47,11 @@ class Engine(Protocol):
         """As part of the open transaction."""
 
 
+def delay_of(workflow: str) -> float:
+    """DBOS keeps only the time at which it is due, by the clock of the server that queued it."""
+    return float(workflow.partition("+")[2] or "inf")
+
+
 class Wakes:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -68,6 +73,6 @@ class Wakes:
 
     def enqueue(self, kind: Kind, subject: str, priority: int, delay_s: float) -> None:
         if self.engine:
-            workflow = os.urandom(12).hex()
+            workflow = f"{os.urandom(12).hex()}+{delay_s}"
             self._db.execute("UPDATE wakes SET workflow = ? WHERE kind = ? AND subject = ?", (workflow, kind, subject))
             self.engine.enqueue(workflow, kind, subject, priority, delay_s)
