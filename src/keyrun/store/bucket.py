@@ -42,6 +42,15 @@ class BucketBlobs(Blobs):
                 raise BadBlob(digest, damaged=False) from None
         yield from super().chunks(digest)
 
+    def read(self, digest: str) -> bytes:
+        with suppress(BadBlob):  # a damaged copy here is removed, and says nothing of the bucket's
+            if os.path.exists(self.path(digest)):
+                return super().read(digest)
+        return super().read(digest)
+
+    def is_sound(self, digest: str) -> bool:
+        return (os.path.exists(self.path(digest)) and super().is_sound(digest)) or super().is_sound(digest)
+
     def delete(self, digest: str) -> None:
         with suppress(FileNotFoundError), bucket_errors():
             self._bucket.delete(self._name(digest))
