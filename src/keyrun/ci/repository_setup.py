@@ -187,7 +187,10 @@ def _refuse_if_taken(hub: Hub, name: str, url: str) -> None:
     known = REPOS.find(hub.db, name)
     if known and (known.is_active or known.url != _without_login(url)[0]):
         why = "is a repository here already" if known.is_active else "still holds the results of another repository"
-        raise UsageError("conflict", f'"{name}" {why}', "Choose another name.")
+        hint = "Choose another name."
+        if known.url == _without_login(url)[0]:
+            hint = f"It need not be added again. `keyrun repo set {name}` changes its token or settings."
+        raise UsageError("conflict", f'"{name}" {why}', hint)
 
 
 def _without_login(url: str) -> tuple[str, tuple[str, str] | None]:
