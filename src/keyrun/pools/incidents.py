@@ -3,20 +3,17 @@
 import logging
 import time
 
-import httpx
-
 from keyrun.auth.audit_log import note
 from keyrun.auth.roles import Caller
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import own_url_for
 from keyrun.ci.rows import new_id
-from keyrun.egress.settings.trust import upstream_context
+from keyrun.ci.signed_posts import post
 from keyrun.local.history import timestamp
 from keyrun.model.errors import MachineError, UsageError
 from keyrun.pools.rows import INCIDENTS, POOLS, Incident, Job
 from keyrun.pools.values import IncidentInfo
 
-_TIMEOUT_S = 10
 _TRIED_FOR_S = 3600
 
 _log = logging.getLogger(__name__)
@@ -41,14 +38,8 @@ def alert(hub: Hub, incident_id: str) -> None:
     url = job_page(hub, incident.repository, incident.job)
     # Chat services show `text` as markup, so it has nothing that a commit could have chosen.
     text = f"keyrun: runners of the pool {pool.name} keep failing for {incident.repository}. {url}"
-    try:
-        with httpx.Client(verify=upstream_context(), timeout=_TIMEOUT_S) as client:
-            address = hub.vault.open(pool.alert_url, "pool alert", pool.name)
-            with client.stream("POST", address, json=info(incident)._asdict() | {"text": text, "url": url}) as answer:
-                problem = None if answer.is_success else f"it answered {answer.status_code}"
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        problem = type(error).__name__
-    if problem:
+    address = hub.vault.open(pool.alert_url, "pool alert", pool.name)
+    if problem := post(address, json=info(incident)._asdict() | {"text": text, "url": url}):
         raise MachineError(
             "alert_unreachable", f"the alert of {pool.name} was not taken: {problem}", "Check its address."
         )

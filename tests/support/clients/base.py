@@ -28,7 +28,6 @@ class Result:
 class Client:
     """Each build gets a new project and a new home at the same paths, because some tools hash paths."""
 
-    is_slow = False
     on_path = ()
     product = "out/salt"
     """The file that must hold the salt after a build."""

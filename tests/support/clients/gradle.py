@@ -23,8 +23,6 @@ SHORT_LIVED_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 
 
 class Gradle(Client):
-    is_slow = True
-
     def files(self):
         properties = f"org.gradle.jvmargs={SHORT_LIVED_JVM}\n"
         return {"settings.gradle": SETTINGS, "build.gradle": BUILD, "gradle.properties": properties, "salt": self.salt}
