@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Literal, NamedTuple
 
+from keyrun.model.times import DAY_S
+
 AccountKind = Literal["session", "agent", "campaign", "project"]
 Period = Literal["day", "total"]
 
@@ -13,8 +15,6 @@ PERIODS: tuple[Period, ...] = ("day", "total")
 
 EACH = "*"
 """As a budget's account name: a cap of its own for each account of the kind that has no budget for that period."""
-
-_DAY_S = 86_400
 
 
 class Account(NamedTuple):
@@ -68,7 +68,7 @@ class Ledger:
 
 def day_of(timestamp: float) -> int:
     """Days since 1970, in UTC."""
-    return int(timestamp // _DAY_S)
+    return int(timestamp // DAY_S)
 
 
 def postings(accounts: Iterable[Account], day: int, amount: int) -> list[Posting]:

@@ -9,6 +9,8 @@ Lane = Literal["release", "main", "people", "agents"]
 
 LANES: tuple[Lane, ...] = ("release", "main", "people", "agents")
 """Highest rank first."""
+LABEL_SUFFIXES = ("", "-agent", "-main", "-release")
+"""By which a pool's job asks for a lane."""
 
 
 class Limits(NamedTuple):

@@ -3,12 +3,12 @@
 import math
 from typing import NamedTuple
 
+from keyrun.model.times import HOUR_S
 from keyrun.model.units import GIB
 
 MEMORY_PER_VCPU = 4 * GIB
 
 _NANO = 10**9
-_HOUR_S = 3600
 
 
 class Rates(NamedTuple):
@@ -17,7 +17,7 @@ class Rates(NamedTuple):
 
     def of_processor_time(self, seconds: float) -> float:
         """In dollars, for work that no server has metered."""
-        return round(seconds * self.vcpu_hour_usd / _HOUR_S, 9)
+        return round(seconds * self.vcpu_hour_usd / HOUR_S, 9)
 
 
 class Size(NamedTuple):
@@ -43,7 +43,7 @@ def metered_seconds(seconds: float) -> int:
 
 def cost(rates: Rates, size: Size, seconds: float) -> int:
     hourly = billed_vcpus(size) * nano(rates.vcpu_hour_usd) + size.gpus * nano(rates.gpu_hour_usd)
-    return -(-hourly * metered_seconds(seconds) // _HOUR_S)
+    return -(-hourly * metered_seconds(seconds) // HOUR_S)
 
 
 def usd(nano: int) -> float:

@@ -9,7 +9,7 @@ from keyrun.auth.roles import Caller, Role
 from keyrun.ci.hub import Hub
 from keyrun.ci.values import AuditEntry, AuditLog, CreatedToken, Fleet, TokenInfo, Tokens
 from keyrun.ci.workers import fleet
-from keyrun.local.history import timestamp
+from keyrun.model.times import timestamp
 
 
 def token_info(token: Caller) -> TokenInfo:

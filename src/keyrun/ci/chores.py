@@ -17,15 +17,14 @@ from keyrun.ci.repository_setup import keep_watching
 from keyrun.ci.rows import REPOS
 from keyrun.ci.verified import looking, reverting, searching
 from keyrun.ci.wakes import Kind
-
-_DAY_S = 24 * 3600
+from keyrun.model.times import DAY_S
 
 
 def start(hub: Hub) -> None:
     with hub.db.transaction():
         leases.forgive(hub)
         hub.wakes.wake("tick")
-        hub.wakes.wake("expire", delay_s=_DAY_S)
+        hub.wakes.wake("expire", delay_s=DAY_S)
         hub.wakes.wake("cache", delay_s=hub.config.cache.lease / 5)
         for repo in REPOS.select(hub.db, "is_active = 1"):
             keep_watching(hub, repo)
@@ -45,7 +44,7 @@ def _tick(hub: Hub, _: str) -> float:
 
 def _expire(hub: Hub, _: str) -> float:
     expiry.expire(hub)
-    return _DAY_S
+    return DAY_S
 
 
 def _tidy_cache(hub: Hub, _: str) -> float:

@@ -11,13 +11,13 @@ from keyrun.ci.mirror import Mirror
 from keyrun.ci.rows import IS_UNFINISHED, JOBS, REPOS
 from keyrun.ci.values import Expired
 from keyrun.db.protocol import batches, marks
+from keyrun.model.times import DAY_S
 from keyrun.store.blobs import BadBlob
 from keyrun.store.folders import walk
 from keyrun.store.store import Store
 from keyrun.store.tests import TestHistory
 from keyrun.store.trees import contents_of
 
-_DAY_S = 24 * 3600
 _GRACE_S = 3600
 """A blob arrives before the record that names it."""
 
@@ -25,7 +25,7 @@ _GRACE_S = 3600
 def expire(hub: Hub) -> Expired:
     db, now = hub.db, time.time()
     outputs_since, logs_since = (
-        now - days * _DAY_S for days in (hub.config.keep.outputs_days, hub.config.keep.logs_days)
+        now - days * DAY_S for days in (hub.config.keep.outputs_days, hub.config.keep.logs_days)
     )
     in_use = f"""SELECT execution FROM runs JOIN run_tasks ON run = number
                  WHERE (runs.started_at > ?1 OR runs.{IS_UNFINISHED}) AND execution IS NOT NULL
@@ -40,7 +40,7 @@ def expire(hub: Hub) -> Expired:
             """DELETE FROM jobs WHERE state = 'done' AND NOT EXISTS (SELECT 1 FROM wants WHERE job = jobs.id)
                AND NOT EXISTS (SELECT 1 FROM executions WHERE id = jobs.execution AND evicted = 0)"""
         )
-        db.execute("DELETE FROM pushes WHERE at < ?", (now - 7 * _DAY_S,))
+        db.execute("DELETE FROM pushes WHERE at < ?", (now - 7 * DAY_S,))
         db.execute("DELETE FROM cluster_members WHERE change IN (SELECT id FROM changes WHERE is_current = 0)")
         # A notice's key stays, or it could be sent again.
         db.execute("UPDATE notices SET details = '', data = NULL WHERE created_at < ? AND details != ''", (logs_since,))
@@ -57,10 +57,10 @@ def tidy_this_machine(hub: Hub) -> None:
     """Each server has mirrors and caches of its own."""
     with Store(hub.home.settings) as store:
         for name in os.listdir(store.memos):
-            _remove_if_older(os.path.join(store.memos, name), 7 * _DAY_S)
+            _remove_if_older(os.path.join(store.memos, name), 7 * DAY_S)
         store.clear_dead_sessions()
     for path, _ in walk(hub.blobs.folder) if hub.config.bucket else ():
-        _remove_if_older(path, _DAY_S)
+        _remove_if_older(path, DAY_S)
     for repo in REPOS.select(hub.db, "is_active = 1"):
         Mirror(hub, repo).tidy()
 

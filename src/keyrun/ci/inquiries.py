@@ -25,10 +25,10 @@ from keyrun.model.errors import KeyrunError
 from keyrun.model.ids import GitId
 from keyrun.model.plain import plain
 from keyrun.model.results import UNFINISHED, Execution
+from keyrun.model.times import DAY_S
 from keyrun.store.blobs import BadBlob
 from keyrun.store.results import Results
 
-_DAY_S = 24 * 3600
 _RUNS_SAMPLED, _RESULTS_CHECKED, _FILES_LISTED = 200, 1000, 100
 
 
@@ -64,7 +64,7 @@ def daily_audit(hub: Hub, name: str) -> float | None:
         return None
     if hub.config.audit_sample and repo.default_branch:
         ask_audit(hub, OPERATOR, repo, hub.config.audit_sample)
-    return _DAY_S
+    return DAY_S
 
 
 def answer(hub: Hub, run_id: str) -> float | None:

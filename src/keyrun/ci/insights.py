@@ -18,13 +18,14 @@ from keyrun.insights.change import fetch_change
 from keyrun.insights.costs import costs
 from keyrun.insights.fetching import Manners
 from keyrun.insights.overview import overview
-from keyrun.insights.records import DAY_S, Watched
+from keyrun.insights.records import Watched
 from keyrun.insights.rerun import rerun
 from keyrun.insights.settings import CostSettings, ShownSettings
 from keyrun.insights.sync import sync
 from keyrun.insights.values import COST_DAYS, Asked, ChangeVerdict, Costs, Gap, Overview, Rerun, Scope, Shown
 from keyrun.insights.verdict import verdict_of
 from keyrun.model.errors import UsageError, did_you_mean
+from keyrun.model.times import DAY_S
 
 _RESERVE, FOR_AN_ANSWER = 0.25, Manners(reserve=0.1)
 """Checks are posted with the same credential."""

@@ -7,7 +7,7 @@ from keyrun.auth import people
 from keyrun.auth.roles import OPERATOR, Caller, PersonRole
 from keyrun.ci.hub import Hub
 from keyrun.ci.values import ProviderInfo, ServerSettings, SetupLink, SignInInfo, SignIns
-from keyrun.local.history import timestamp
+from keyrun.model.times import timestamp
 
 
 def invite(hub: Hub, caller: Caller, name: str, role: PersonRole, own_url: str) -> SetupLink:

@@ -19,9 +19,8 @@ from keyrun.insights.placement.values import (
     WatchedJob,
     WholeRequest,
 )
-from keyrun.insights.records import DAY_S
-from keyrun.local.history import timestamp
 from keyrun.model.plain import plain, revive
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.model.wording import counted
 
 APPROVAL_S = 3600

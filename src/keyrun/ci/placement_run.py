@@ -20,8 +20,8 @@ from keyrun.insights.placement.cautions import named
 from keyrun.insights.placement.preview import Previewer, substance
 from keyrun.insights.placement.proposal import Proposal
 from keyrun.insights.placement.values import Objection, Preview, WholeRequest
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
+from keyrun.model.times import timestamp
 
 _AGAIN = "Preview the change, and request it again."
 

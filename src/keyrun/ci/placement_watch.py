@@ -11,9 +11,10 @@ from keyrun.forge.variables import Variable
 from keyrun.insights import settings as cost_settings
 from keyrun.insights.placement.values import WATCHED_JOBS
 from keyrun.insights.placement.watch import Reach, Watcher
-from keyrun.insights.records import DAY_S, Ledger, Watched
+from keyrun.insights.records import Ledger, Watched
 from keyrun.insights.values import Advice, Numbers
 from keyrun.insights.window import Window
+from keyrun.model.times import DAY_S
 
 _WATCH = "the placement watch"
 _HAS_RUN = "state IN ('watching', 'done')"

@@ -18,8 +18,8 @@ from keyrun.ci.values import LaneQueue, Queue, WaitingTask
 from keyrun.ci.vm_images import IMAGES
 from keyrun.ci.workers import fleet
 from keyrun.db.protocol import marks
-from keyrun.local.history import timestamp
 from keyrun.model.results import ActiveTask, Status
+from keyrun.model.times import timestamp
 
 _LISTED = 100
 """For each lane."""

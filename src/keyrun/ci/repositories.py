@@ -13,8 +13,8 @@ from keyrun.ci.values import (
     RepositoryInfo,
 )
 from keyrun.ci.versions import current
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError, did_you_mean
+from keyrun.model.times import timestamp
 
 
 def visible(hub: Hub, caller: Caller) -> list[Repo]:

@@ -27,9 +27,9 @@ from keyrun.ci.values import (
 from keyrun.ci.versions import close_ref
 from keyrun.forge.clients import locate
 from keyrun.model.errors import MachineError, UsageError
+from keyrun.model.times import DAY_S
 
 _ADDRESS = re.compile(r"(?:(?:https?|ssh|git|file)://|\w[\w.-]*@\w[\w.-]*:|/)[^\x00-\x1f]*")
-_DAY_S = 24 * 3600
 _FORGOTTEN = (
     "branches",
     "shadows",
@@ -123,7 +123,7 @@ def start_running_tasks(hub: Hub, repo: Repo) -> None:
 def keep_watching(hub: Hub, repo: Repo) -> None:
     if not repo.is_insights_only:
         hub.wakes.wake("poll", repo.name)
-        hub.wakes.wake("daily_audit", repo.name, delay_s=_DAY_S)
+        hub.wakes.wake("daily_audit", repo.name, delay_s=DAY_S)
     if repo.forge == "github":
         hub.wakes.wake("actions", repo.name)
 

@@ -16,9 +16,9 @@ from keyrun.ci.values import ServerRun, ServerRunDetail, ServerRuns
 from keyrun.ci.verified import batches
 from keyrun.ci.versions import latest, start_over
 from keyrun.db.protocol import marks
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
 from keyrun.model.results import UNFINISHED, Status, count
+from keyrun.model.times import timestamp
 from keyrun.store.history import History
 
 _TELLING: tuple[Status, ...] = ("FAILED", "HELD", "RUNNING", "QUEUED", "CANCELED", "PASSED")

@@ -9,9 +9,9 @@ from keyrun.ci import policy
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import find_repo
 from keyrun.ci.values import SecretInfo, SecretList
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
 from keyrun.model.task import SECRET_NAME, SECRET_NAME_HINT
+from keyrun.model.times import timestamp
 
 
 def set_secret(

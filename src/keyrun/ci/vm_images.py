@@ -12,8 +12,8 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.rows import Worker
 from keyrun.ci.values import ImageState, ServerImage, ServerImages
 from keyrun.db.table import Table
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
+from keyrun.model.times import timestamp
 from keyrun.model.trust import Origin
 from keyrun.model.vm_image import About, digest_of_image
 from keyrun.remote.messages import ImageOffer, ImageOrder

@@ -14,10 +14,10 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.leases import lose
 from keyrun.ci.rows import IS_UNFINISHED, LEASES, WORKERS, Worker
 from keyrun.ci.values import Fleet, LaneUse, WorkerInfo, WorkerState
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
 from keyrun.model.ids import canonical_json, digest_of
 from keyrun.model.results import Isolation
+from keyrun.model.times import timestamp
 from keyrun.model.trust import Tier
 from keyrun.remote.messages import Enrolled, ImageOrder, VmState
 from keyrun.store.results import Results

@@ -15,8 +15,8 @@ from keyrun.insights.records import Facts, Ledger
 from keyrun.insights.standing import RunState, standing, state_of
 from keyrun.insights.sync import workflow_files
 from keyrun.insights.values import Asked, Gap
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
+from keyrun.model.times import timestamp
 from keyrun.workflows.workflow import FOLDER
 
 _OF_A_PULL = ("pull_request", "push", "dynamic")

@@ -9,13 +9,13 @@ from keyrun.db.protocol import Records
 from keyrun.insights import settings as cost_settings
 from keyrun.insights.cost_advice import cost_advice
 from keyrun.insights.prices import INCLUDED_MINUTES, READ_ON
-from keyrun.insights.records import DAY_S, Watched
+from keyrun.insights.records import Watched
 from keyrun.insights.settings import CostSettings
 from keyrun.insights.tallies import covered_s, day_name, day_of, spread
 from keyrun.insights.usage import AtPlace, Usage
 from keyrun.insights.values import Costs, DayCost, Gap, Included, PlaceCost
 from keyrun.insights.window import Window
-from keyrun.local.history import timestamp
+from keyrun.model.times import DAY_S, timestamp
 
 _MONTH_DAYS = 30
 _SIDES = ("github", "own", "none")

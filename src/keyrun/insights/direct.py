@@ -18,7 +18,7 @@ from keyrun.insights.fetching import Manners
 from keyrun.insights.overview import overview
 from keyrun.insights.placement import preview, variable
 from keyrun.insights.placement.values import Placements, Preview, Wanted
-from keyrun.insights.records import DAY_S, Watched
+from keyrun.insights.records import Watched
 from keyrun.insights.rerun import rerun
 from keyrun.insights.settings import CostSettings, ShownSettings
 from keyrun.insights.sync import is_due, sync
@@ -26,6 +26,7 @@ from keyrun.insights.values import COST_DAYS, Asked, ChangeVerdict, Costs, Gap, 
 from keyrun.insights.verdict import verdict_of
 from keyrun.local.session import in_store
 from keyrun.model.observer import Observer
+from keyrun.model.times import DAY_S
 from keyrun.remote.naming import remote_addresses
 
 R = TypeVar("R", bound=Report)

@@ -10,12 +10,12 @@ from keyrun.insights.health import Heartbeat, JobReport
 from keyrun.insights.runner_names import host_of
 from keyrun.model.errors import UsageError
 from keyrun.model.plain import plain, revive
+from keyrun.model.times import DAY_S
 
 MAX_HOSTS, MAX_DAILY_REPORTS = 200, 20_000
 """For one key, which any job on an unsandboxed runner can read."""
 
-_DAY_S = 24 * 3600
-_SILENT_FOR_GOOD_S = 14 * _DAY_S
+_SILENT_FOR_GOOD_S = 14 * DAY_S
 _CLOCKS_DIFFER_S, _HOOK_STARTS_S = 5, 30
 
 
@@ -75,7 +75,7 @@ def keep_heartbeat(db: Records, key: str, repositories: list[str] | None, beat: 
 
 def keep_report(db: Records, key: str, source: str, report: JobReport, now: float) -> None:
     db.execute("DELETE FROM machine_reports WHERE token = ? AND id = ?", (key, report.id))
-    recent = db.execute("SELECT count(*) FROM machine_reports WHERE token = ? AND ended_at > ?", (key, now - _DAY_S))
+    recent = db.execute("SELECT count(*) FROM machine_reports WHERE token = ? AND ended_at > ?", (key, now - DAY_S))
     if recent.fetchone()[0] >= MAX_DAILY_REPORTS:
         message = f"this key has reported {MAX_DAILY_REPORTS:,} jobs in a day"
         raise UsageError("too_large", message, "Give each machine its own key.")

@@ -8,7 +8,7 @@ from keyrun.insights.health import HEARTBEAT_S
 from keyrun.insights.health_records import Heard, Reported
 from keyrun.insights.values import Advice, MachineState, Numbers
 from keyrun.insights.window import Window
-from keyrun.local.history import timestamp
+from keyrun.model.times import timestamp
 from keyrun.model.units import GIB, MIB, format_size
 from keyrun.model.wording import counted
 

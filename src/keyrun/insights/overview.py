@@ -11,13 +11,13 @@ from keyrun.forge.actions_values import Run
 from keyrun.insights import settings as cost_settings
 from keyrun.insights.machine_health import machine_health
 from keyrun.insights.queue_advice import QueueAdviser
-from keyrun.insights.records import DAY_S, Watched
+from keyrun.insights.records import Watched
 from keyrun.insights.runner_names import lasting_name
 from keyrun.insights.tallies import FAILING, Tally, covered_s, day_name, day_of, spread
 from keyrun.insights.values import Advice, Day, ListedJob, Overview, RunnerState, Shown
 from keyrun.insights.window import Placed, Window
 from keyrun.insights.workflow_advice import WorkflowAdviser
-from keyrun.local.history import timestamp
+from keyrun.model.times import DAY_S, timestamp
 
 _ORDER = ("busy", "online", "offline", "unknown")
 

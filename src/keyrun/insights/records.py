@@ -13,8 +13,8 @@ from keyrun.insights import health_records
 from keyrun.insights.evidence import Evidence, Kills
 from keyrun.insights.values import MAX_DAYS, Gap
 from keyrun.model.plain import plain, revive
+from keyrun.model.times import DAY_S
 
-DAY_S = 24 * 3600
 RERUN_WITHIN_S = 30 * DAY_S
 """GitHub's limit."""
 

@@ -12,9 +12,9 @@ from keyrun.forge.actions_values import About
 from keyrun.forge.http import Refused
 from keyrun.forge.protocol import ForgeError
 from keyrun.insights.fetching import Fetcher, Manners
-from keyrun.insights.records import DAY_S, Facts, Ledger, WorkflowFile, forget_old
+from keyrun.insights.records import Facts, Ledger, WorkflowFile, forget_old
 from keyrun.insights.values import Gap
-from keyrun.local.history import timestamp
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.workflows.workflow import FOLDER, is_workflow
 
 T = TypeVar("T")

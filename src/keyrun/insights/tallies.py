@@ -9,8 +9,8 @@ from functools import lru_cache
 
 from keyrun.forge.actions_values import Job
 from keyrun.insights.evidence import Judgement
-from keyrun.insights.records import DAY_S
 from keyrun.insights.values import FailureCounts, Spread
+from keyrun.model.times import DAY_S
 
 FAILING = ("code", "machine", "flaky", "pre_existing", "never_ran")
 

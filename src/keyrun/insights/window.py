@@ -13,10 +13,10 @@ from keyrun.insights.examining import MAX_LOG
 from keyrun.insights.fleet import Fleet
 from keyrun.insights.judging import Judge, Judged
 from keyrun.insights.places import Place, Places
-from keyrun.insights.records import DAY_S, Facts, Ledger, Watched
+from keyrun.insights.records import Facts, Ledger, Watched
 from keyrun.insights.settings import CostSettings
 from keyrun.insights.values import Gap, Synced, UnfinishedJob
-from keyrun.local.history import timestamp
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.model.units import format_size
 from keyrun.model.wording import counted
 

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from keyrun.diagnose.findings import TestStatus
 from keyrun.local.evidence import tries_of
 from keyrun.local.failures import BLAMED, Failure, failure_of
-from keyrun.local.history import execution_of, find_task, timestamp
+from keyrun.local.history import execution_of, find_task
 from keyrun.local.logs import UNTRUSTED
 from keyrun.local.overview import TaskRow, task_row
 from keyrun.local.view import RunView
 from keyrun.model.errors import KeyrunError
 from keyrun.model.ids import GitId, Key
 from keyrun.model.results import ActiveTask, Reason, Source, Status, Verdict
+from keyrun.model.times import timestamp
 from keyrun.plan.manifest import Manifest
 from keyrun.plan.reasons import changed_files
 from keyrun.store.blobs import BadBlob

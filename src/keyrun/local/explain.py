@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from keyrun.local.history import execution_of, find_task, timestamp
+from keyrun.local.history import execution_of, find_task
 from keyrun.local.session import Session
 from keyrun.model.ids import Key
 from keyrun.model.results import FailureKind, Isolation, Reason, Source, Status, Verdict
+from keyrun.model.times import timestamp
 from keyrun.store.blobs import BadBlob
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from keyrun.admission.prices import Rates
 from keyrun.local.session import Session
@@ -10,6 +9,7 @@ from keyrun.model.errors import UsageError, did_you_mean
 from keyrun.model.ids import GitId
 from keyrun.model.results import UNFINISHED, Execution, Status, TaskRun, count
 from keyrun.model.task import unsharded
+from keyrun.model.times import timestamp
 from keyrun.store.history import RunRecord
 
 
@@ -87,10 +87,6 @@ def never_executed(run: RunRecord, task: TaskRun, what: str) -> UsageError:
     why = task.message or task.status.lower()
     message = f'task "{task.task}" has no {what} in run {run.id}: {why}'
     return UsageError(f"no_{what}", message, "Run it again, or name another run with --run.")
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def find_run(session: Session, run_id: str | None) -> RunRecord:

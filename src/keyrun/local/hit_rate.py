@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
-from keyrun.local.history import timestamp
 from keyrun.model.results import ReasonKind
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.store.courses import Among, Courses, Miss
 
-_DAY_S = 24 * 3600
 _INPUTS_LISTED = 25
 _INPUTS_PER_MISS = 100
 
@@ -45,11 +44,11 @@ class HitRate:
 
 def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
     """Days are in UTC, and the last is today."""
-    today = int(time.time() // _DAY_S)
+    today = int(time.time() // DAY_S)
     by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
-    since = min(by_day) * _DAY_S
+    since = min(by_day) * DAY_S
     for started_at, counts in courses.counts_since(among, since):
-        by_day[min(today, int(started_at // _DAY_S))].update(counts, runs=int(counts["tasks"] > 0))
+        by_day[min(today, int(started_at // DAY_S))].update(counts, runs=int(counts["tasks"] > 0))
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():
@@ -58,7 +57,7 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
                 kinds.add({reason.kind for reason in miss.reasons}, miss.duration_s)
                 read += 1
     listed = [
-        Day(timestamp(day * _DAY_S)[:10], each["runs"], each["hit"], each["joined"], each["ran"], _rate(each))
+        Day(timestamp(day * DAY_S)[:10], each["runs"], each["hit"], each["joined"], each["ran"], _rate(each))
         for day, each in by_day.items()
     ]
     return HitRate(_rate(sum(by_day.values(), Counter())), listed, read, inputs.most(_INPUTS_LISTED), kinds.most(None))

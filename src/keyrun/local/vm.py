@@ -5,10 +5,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from keyrun.execute.sandboxes import Sandboxes
-from keyrun.local.history import timestamp
 from keyrun.local.interrupts import signals_cancel
 from keyrun.local.session import Session
 from keyrun.model.errors import MachineError
+from keyrun.model.times import timestamp
 from keyrun.model.vm_image import PARTS, digest_of_image
 from keyrun.sandbox.options import make_owned
 from keyrun.sandbox.vm.building import Builder

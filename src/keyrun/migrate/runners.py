@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from keyrun.admission.lanes import LABEL_SUFFIXES
 from keyrun.insights.prices import OTHER_SYSTEMS, image_kind, system_of
 from keyrun.local.session import Session
 from keyrun.migrate import sources
@@ -21,8 +22,6 @@ from keyrun.workflows.expressions.values import Value, member
 from keyrun.workflows.matrix import legs
 from keyrun.workflows.runs_on import Runner, possible_runners
 from keyrun.workflows.workflow import Job, Step, Workflow, read_workflows
-
-LANES = ("", "-agent", "-main", "-release")
 
 _PINS = re.compile(r"(?i)\bkeyrun\b|\b(?:keep|pin|pinned|stays?|must|needs?|requires?|do not|don't|never)\b")
 _SERVED_BY_THE_POOL = re.compile(
@@ -68,7 +67,7 @@ def offer_runners(session: Session, wanted: Wanted, slug: str | None) -> MovedRu
 
 def _moved(files: Mapping[str, bytes], wanted: Wanted) -> tuple[MovedRunners, dict[str, bytes]]:
     workflows = read_workflows(files)
-    labels = [f"keyrun-{wanted.size}{lane}" for lane in LANES]
+    labels = [f"keyrun-{wanted.size}{suffix}" for suffix in LABEL_SUFFIXES]
     found, changed = MovedRunners([], [], [], sources.problems_of(workflows), labels, [], ""), {}
     refused = _refused_by_pools(workflows.by_path)
     for path, workflow in workflows.by_path.items():

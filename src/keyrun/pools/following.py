@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from keyrun.admission.lanes import LABEL_SUFFIXES
 from keyrun.ci import policy
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import new_id
@@ -15,7 +16,7 @@ from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.catalog import system_named
 from keyrun.forge.queues.protocol import Seen, Trigger
 from keyrun.pools import jobs, runners
-from keyrun.pools.labels import SUFFIXES, read_label
+from keyrun.pools.labels import read_label
 from keyrun.pools.rows import JOBS, RUNNERS, SOURCES, Job, Pool
 from keyrun.pools.sources import Connected, connected, pausing_on_failure, pools_for
 
@@ -36,7 +37,7 @@ def poll(hub: Hub, repository: str) -> float | None:
             pools, known = pools_for(hub, repository), hub.db.execute(query, (repository, time.time() - _FOLLOWED_S))
             if not (pools or known or RUNNERS.first(hub.db, "repository = ? AND is_registered = 1", repository)):
                 return None
-            labels = {size.label(suffix) for pool in pools for size in pool.settings.sizes for suffix in SUFFIXES}
+            labels = {size.label(suffix) for pool in pools for size in pool.settings.sizes for suffix in LABEL_SUFFIXES}
             unread = note(hub, link, listed := link.queue.active(labels))
             seen = {each.id for each in listed}
             missing = [row for row in known if row[0] not in seen]

@@ -9,11 +9,11 @@ from keyrun.admission.budgets import PERIODS, Account, AccountKind, Ledger, Peri
 from keyrun.admission.lanes import LANES, Lane
 from keyrun.admission.prices import billed_vcpus, usd
 from keyrun.insights.tallies import spread
+from keyrun.model.times import DAY_S, HOUR_S
 from keyrun.pools.labels import STANDARD
 from keyrun.pools.simulation import Played, Simulation
 from keyrun.pools.values import Arrival, Load
 
-_DAY_S, _HOUR_S = 24 * 3600, 3600
 _AGENTS = 8
 _MERGED = 0.05
 
@@ -55,7 +55,7 @@ def made_up(agent_pulls: int, people_pulls: int, seed: int, *, has_suffixes: boo
 
     def add(count: int, lane: Lane, suffix: str, by_day: float) -> None:
         for _ in range(count):
-            at = rng.uniform(8 * _HOUR_S, 18 * _HOUR_S) if rng.random() < by_day else rng.uniform(0, _DAY_S)
+            at = rng.uniform(8 * HOUR_S, 18 * HOUR_S) if rng.random() < by_day else rng.uniform(0, DAY_S)
             agent = [Account("agent", f"agent-{rng.randrange(_AGENTS) + 1}")] * (lane == "agents")
             for _ in range(rng.randint(1, 3)):
                 machine, seconds = rng.choices(STANDARD, (6, 3, 1))[0], min(3600, 240 * rng.lognormvariate(0, 0.7))
@@ -75,7 +75,7 @@ def forecast(load: Load) -> Forecast:
     for lane in LANES:
         own = [job for job in played.jobs if job.arrival.lane == lane]
         ran = [job for job in own if job.started_at is not None]
-        hours = sum(billed_vcpus(job.arrival.size) * job.arrival.seconds for job in ran) / _HOUR_S
+        hours = sum(billed_vcpus(job.arrival.size) * job.arrival.seconds for job in ran) / HOUR_S
         fcfs = spread(_waits([job for job in baseline.jobs if job.arrival.lane == lane])).p95
         counts = len(own), len(own) - len(ran), sum(bool(job.put_back) for job in own)
         spent = round(usd(sum(job.debit for job in own)), 2)

@@ -9,8 +9,8 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import own_url_for
 from keyrun.ci.rows import new_id
 from keyrun.ci.signed_posts import post
-from keyrun.local.history import timestamp
 from keyrun.model.errors import MachineError, UsageError
+from keyrun.model.times import timestamp
 from keyrun.pools.rows import INCIDENTS, POOLS, Incident, Job
 from keyrun.pools.values import IncidentInfo
 

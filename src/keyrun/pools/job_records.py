@@ -9,8 +9,8 @@ from keyrun.cache.rule import TokenClass
 from keyrun.ci.hub import Hub
 from keyrun.ci.repositories import find_repo, visible
 from keyrun.db.protocol import marks
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
+from keyrun.model.times import timestamp
 from keyrun.model.units import MIB
 from keyrun.pools import jobs, overview, timing
 from keyrun.pools.rows import EVENTS, HOSTS, JOBS, RUNNERS, Job

@@ -36,7 +36,6 @@ class Machine(NamedTuple):
 
 
 STANDARD = tuple(Machine(f"{cpus}c", cpus, cpus * MEMORY_PER_VCPU) for cpus in (4, 8, 16))
-SUFFIXES = ("", "-agent", "-main", "-release")
 
 
 class Label(NamedTuple):

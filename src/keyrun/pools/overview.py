@@ -12,15 +12,14 @@ from keyrun.ci import ledger
 from keyrun.ci.hub import Hub
 from keyrun.ci.values import BudgetUse
 from keyrun.insights.tallies import spread
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError, did_you_mean
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.pools import claims, hosts, incidents
 from keyrun.pools.labels import read_label
 from keyrun.pools.rows import HOSTS, INCIDENTS, JOBS, POOLS, SOURCES, Host, Pool, Source
 from keyrun.pools.scheduling import UNKNOWN_S
 from keyrun.pools.values import Arrival, HostInfo, Load, PoolInfo, PoolLane, Pools, SourceInfo
 
-_DAY_S = 24 * 3600
 _LISTED = 200
 MAX_ARRIVALS = 200_000
 
@@ -42,7 +41,7 @@ def list_pools(hub: Hub, caller: Caller) -> Pools:
     pools, accounts = visible(hub, caller), set[Account]()
     query = "SELECT DISTINCT repository, accounts FROM pool_jobs WHERE pool = ? AND queued_at > ?"
     for pool in pools:
-        for repository, listed in hub.db.execute(query, (pool.name, time.time() - _DAY_S)):
+        for repository, listed in hub.db.execute(query, (pool.name, time.time() - DAY_S)):
             accounts.update(Account(**each) for each in json.loads(listed) if caller.sees(repository))
     return Pools([_info(hub, caller, pool) for pool in pools], budgets_of(hub, sorted(accounts))[:_LISTED])
 
@@ -77,7 +76,7 @@ def load(hub: Hub, caller: Caller, name: str, days: int) -> Load:
             job.queued_at, (job.ended_at or now) - job.started_at if job.started_at else UNKNOWN_S, job.repository,
             job.label, job.lane, job.size.size, job.accounts,
         )
-        for job in reversed(JOBS.select(hub.db, condition, name, now - days * _DAY_S, MAX_ARRIVALS))
+        for job in reversed(JOBS.select(hub.db, condition, name, now - days * DAY_S, MAX_ARRIVALS))
         if job.size
     ]  # fmt: skip
     sizes = [host.size for host in hosts.online(hub, name)]
@@ -92,14 +91,14 @@ def _info(hub: Hub, caller: Caller, pool: Pool) -> PoolInfo:
     sources = [source_info(each) for each in SOURCES.select(db) if each.repository in settings.repositories]
     own = [
         _host(hub, host, pool)
-        for host in HOSTS.select(db, "pool = ? AND seen_at > ? ORDER BY name, id", pool.name, now - 7 * _DAY_S)
+        for host in HOSTS.select(db, "pool = ? AND seen_at > ? ORDER BY name, id", pool.name, now - 7 * DAY_S)
     ]
     query = """SELECT lane, hold != '', count(*) FROM pool_jobs WHERE pool = ? AND (state = 'queued' OR rerun = 'due')
                GROUP BY 1, 2"""
     waiting = Counter({(lane, bool(is_held)): count for lane, is_held, count in db.execute(query, (pool.name,))})
     query = "SELECT lane, repository, label, started_at - queued_at FROM pool_jobs WHERE pool = ? AND queued_at > ?"
     waits, lanes_of = defaultdict[str, list[int]](list), defaultdict[tuple[str, str], set[str]](set)
-    for lane, repository, label, wait_s in db.execute(query, (pool.name, now - _DAY_S)):
+    for lane, repository, label, wait_s in db.execute(query, (pool.name, now - DAY_S)):
         waits[lane] += [] if wait_s is None else [round(wait_s)]
         lanes_of[repository, label].add(lane)
     used = claims.in_use(hub, pool.name)

@@ -16,6 +16,7 @@ from keyrun.admission.budgets import Account, Ledger, Period, day_of
 from keyrun.admission.choice import Choice, Request, Turns
 from keyrun.admission.lanes import DEFAULT_LIMITS, Lane
 from keyrun.admission.prices import Size, billed_vcpus, cost
+from keyrun.model.times import DAY_S
 from keyrun.pools.labels import lane_named
 from keyrun.pools.scheduling import hold_of, left_of, next_job, out_of_turn, overcommitted
 from keyrun.pools.values import Arrival, Load
@@ -23,8 +24,7 @@ from keyrun.pools.values import Arrival, Load
 START_S = 10
 """From a grant until the runner has a job."""
 _TICK_S = 60
-_DAY_S = 24 * 3600
-_AFTERWARDS_S = 7 * _DAY_S
+_AFTERWARDS_S = 7 * DAY_S
 
 
 @dataclass(eq=False)
@@ -185,7 +185,7 @@ class Simulation:
         if self._events or self._waiting or still:
             is_idle = not self._events and not promised
             self._at(
-                (day_of(self._now) + 1) * _DAY_S if is_idle and not self._can_grant() else self._now + _TICK_S,
+                (day_of(self._now) + 1) * DAY_S if is_idle and not self._can_grant() else self._now + _TICK_S,
                 self._tick,
             )
 

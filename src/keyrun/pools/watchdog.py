@@ -4,13 +4,13 @@ import time
 
 from keyrun.ci.hub import Hub
 from keyrun.ci.sources import active_repo
+from keyrun.model.times import DAY_S
 from keyrun.model.units import format_span
 from keyrun.pools import jobs, runners, spares
 from keyrun.pools.rows import HOSTS, IS_LIVE, JOBS, POOLS, RUNNERS, SOURCES, Host, Job, Runner
 from keyrun.pools.sources import own_source
 from keyrun.pools.waits import Waits
 
-_DAY_S = 24 * 3600
 _PREPARING = 6
 """Times `hung_after`. A host may have a runner to download first."""
 _ALIKE = "pool, repository, label, other_labels, lane, accounts, estimate, not_before"
@@ -108,14 +108,14 @@ def _note_reasons(hub: Hub) -> None:
 
 
 def _forget_old(hub: Hub, now: float) -> None:
-    if now < (hub.setting("pools expired_at") or 0) + _DAY_S:
+    if now < (hub.setting("pools expired_at") or 0) + DAY_S:
         return
-    before = now - max(8, hub.config.keep.logs_days) * _DAY_S
+    before = now - max(8, hub.config.keep.logs_days) * DAY_S
     with hub.db.transaction():
         old = "FROM pool_jobs WHERE ended_at < ?"
         hub.db.execute(f"DELETE FROM pool_events WHERE job IN (SELECT id {old})", (before,))
         hub.db.execute(f"DELETE {old}", (before,))
-        hub.db.execute("DELETE FROM pool_runners WHERE state = 'ended' AND changed_at < ?", (before - _DAY_S,))
+        hub.db.execute("DELETE FROM pool_runners WHERE state = 'ended' AND changed_at < ?", (before - DAY_S,))
         hub.db.execute("DELETE FROM pool_incidents WHERE resolved_at < ?", (before,))
-        hub.db.execute("DELETE FROM pool_hosts WHERE seen_at < ?", (before - _DAY_S,))
+        hub.db.execute("DELETE FROM pool_hosts WHERE seen_at < ?", (before - DAY_S,))
         hub.set_setting("pools expired_at", now)

@@ -8,11 +8,11 @@ from keyrun.cache import values
 from keyrun.cache.entries import PART, Entry, Tier, statement
 from keyrun.cache.rule import Space
 from keyrun.cache.server.site import Site
-from keyrun.cache.server.tally import DAY_S, MISS
+from keyrun.cache.server.tally import MISS
 from keyrun.cache.server.writers import WRITERS, Writer
 from keyrun.db.protocol import marks
 from keyrun.db.server import Database
-from keyrun.local.history import timestamp
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.signing.dsse import envelope_of
 
 _LISTED = 100

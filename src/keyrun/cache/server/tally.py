@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from keyrun.cache.entries import Entry
 from keyrun.cache.rule import SERVER
 from keyrun.db.server import Database
+from keyrun.model.times import DAY_S
 
 T = TypeVar("T")
 
 FLUSH_S = 1
 MISS = "miss"
-DAY_S = 24 * 3600
 
 
 class Tally:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from keyrun.cache.server.site import Site
-from keyrun.cache.server.tally import DAY_S
+from keyrun.model.times import DAY_S
 from keyrun.store.folders import walk
 
 RESTORES_DAYS, RECORDS_DAYS = 14, 90

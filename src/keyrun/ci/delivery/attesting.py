@@ -17,9 +17,9 @@ from keyrun.ci.provenance import made_by
 from keyrun.ci.repositories import own_url_for
 from keyrun.ci.rows import CHANGES, REPOS, RUNS
 from keyrun.ci.verified import proof
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
 from keyrun.model.results import Execution
+from keyrun.model.times import timestamp
 from keyrun.model.trust import Origin
 from keyrun.signing import dsse, slsa
 from keyrun.store.blobs import BadBlob

@@ -13,8 +13,8 @@ from keyrun.ci.notices import telling
 from keyrun.ci.notices.rows import Notice
 from keyrun.ci.notices.values import Event
 from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow, new_id
-from keyrun.local.history import timestamp
 from keyrun.model.results import UNFINISHED, Status
+from keyrun.model.times import timestamp
 
 
 class Waits(Exception):

@@ -14,9 +14,9 @@ from keyrun.ci.queue import active_tasks
 from keyrun.ci.repositories import names_meant
 from keyrun.ci.rows import CHANGES, RUNS
 from keyrun.db.protocol import marks
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
 from keyrun.model.results import Status
+from keyrun.model.times import timestamp
 
 
 def list_deliveries(hub: Hub, caller: Caller, repo: str | None, limit: int, *, with_skipped: bool) -> Deliveries:

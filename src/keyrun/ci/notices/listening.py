@@ -10,8 +10,8 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.notices.rows import LISTENERS, NOTICES, SENDINGS, Listener, Notice
 from keyrun.ci.notices.values import AddedListener, ListenerInfo, NoticeInfo, Notices, SendingInfo
 from keyrun.ci.repositories import find_repo
-from keyrun.local.history import timestamp
 from keyrun.model.errors import UsageError
+from keyrun.model.times import timestamp
 
 _FORGET = "DELETE FROM listeners WHERE repository = ? AND name = ? RETURNING 1"
 

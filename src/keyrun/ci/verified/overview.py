@@ -10,8 +10,8 @@ from keyrun.ci.verified import moving, proof
 from keyrun.ci.verified.rows import BREAKAGES, CULPRITS, Breakage, Culprit
 from keyrun.ci.verified.values import BreakageInfo, CulpritInfo, VerifiedBranch, VerifiedBranches
 from keyrun.ci.versions import current
-from keyrun.local.history import timestamp
 from keyrun.model.ids import GitId
+from keyrun.model.times import timestamp
 
 _LISTED = 20
 

@@ -21,10 +21,10 @@ from keyrun.forge.http import Refused
 from keyrun.forge.pulls import Pull
 from keyrun.model.errors import KeyrunError, MachineError, UsageError
 from keyrun.model.ids import GitId
+from keyrun.model.times import DAY_S
 from keyrun.model.wording import counted
 from keyrun.source.repository import GitFailed
 
-_DAY_S = 24 * 3600
 _TRIES = 5
 _SOON_S, _SOON_FOR_S = 1, 30
 """A forge refuses a merge until it has the check's result."""
@@ -89,7 +89,7 @@ class _Reverting:
             return "what it broke is in no post_merge check"
         if self._is_mended():
             return "the branch has been mended since"
-        if self._hub.db.value(query, self._repo.name, time.time() - _DAY_S) >= settings.reverts_per_day:
+        if self._hub.db.value(query, self._repo.name, time.time() - DAY_S) >= settings.reverts_per_day:
             return f"the repository has had its {counted(settings.reverts_per_day, 'revert')} of these 24 hours"
         return None
 

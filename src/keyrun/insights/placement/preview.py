@@ -29,7 +29,7 @@ from keyrun.insights.placement.values import (
 )
 from keyrun.insights.records import Watched
 from keyrun.insights.values import COST_DAYS, Included
-from keyrun.local.history import timestamp
+from keyrun.model.times import timestamp
 from keyrun.model.wording import counted
 
 _REST: dict[Outcome, str] = {"may_move": "that may", "breaks": "to fail", "ends": "to run no more", "stays": "to stay"}

@@ -12,9 +12,10 @@ from keyrun.insights.placement.survey import Survey
 from keyrun.insights.placement.values import Move, Target, VariableChange
 from keyrun.insights.placement.variable import asked_by
 from keyrun.insights.places import Places
-from keyrun.insights.records import DAY_S, Ledger, Watched
+from keyrun.insights.records import Ledger, Watched
 from keyrun.insights.values import COST_DAYS, Gap
 from keyrun.insights.window import Window
+from keyrun.model.times import DAY_S
 
 
 class Ground:

@@ -9,7 +9,7 @@ from keyrun.insights.placement.values import KnownRunner, Side, Target
 from keyrun.insights.places import Places
 from keyrun.insights.prices import guessed_kind, is_rented
 from keyrun.insights.runner_names import host_label, lasting_name
-from keyrun.local.history import timestamp
+from keyrun.model.times import timestamp
 from keyrun.workflows import runs_on
 
 _ORDER = ("online", "busy", "unlisted", "offline")

@@ -13,13 +13,12 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, Repo
 from keyrun.db.table import Table
 from keyrun.insights import settings as cost_settings
-from keyrun.insights.records import DAY_S
 from keyrun.insights.values import MAX_DAYS, Scope
 from keyrun.insights.window import Window
-from keyrun.local.history import timestamp
 from keyrun.migrate.shadow import comparing, sides
 from keyrun.migrate.shadow.values import COMMITS, DAYS, Difference, Shadow, Side
 from keyrun.model.errors import UsageError
+from keyrun.model.times import DAY_S, timestamp
 from keyrun.model.wording import counted
 
 _MAX_LISTED, _MOST_UNTESTED = 200, 0.05

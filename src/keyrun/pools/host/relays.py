@@ -20,7 +20,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from keyrun.forge.queues.protocol import System
 from keyrun.forge.queues.systems.gitea import RUNNER_SERVICE
-from keyrun.local.history import timestamp
+from keyrun.model.times import timestamp
 from keyrun.pools.host.exchange import Exchange
 from keyrun.pools.host.outbound import NotAllowed, Outbound
 
