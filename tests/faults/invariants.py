@@ -29,6 +29,7 @@ class Evidence:
     """By commit, as the stream made them."""
     checks: dict
     """By commit, as the forge shows them."""
+    ever_passed: set
     verified: dict
     """By repository, the commit of main@verified on the forge."""
     runs: list
@@ -44,10 +45,15 @@ class Evidence:
         with site.records() as db, db.snapshot():
             run = db.connection.exec_driver_sql
             rows = {name: list(map(dict, run(q).mappings())) for name, q in _QUERIES.items()}
-        checks = {push.commit: source.check_of(push) for source in stream.sources for push in source.pushes}
+        checks = {
+            push.commit: "pending" if source.is_pending(push) else source.check_of(push)
+            for source in stream.sources
+            for push in source.pushes
+        }
+        passed = {commit for source in stream.sources for commit in source.ever_passed()}
         listed = "for-each-ref", "--format=%(objectname)", "refs/heads/main@verified"
         verified = {s.name: s.on.hub.repositories[s.on.slug].git(*listed).strip() for s in stream.sources}
-        return cls({push.commit: push for push in stream.pushes}, checks, verified, **rows)
+        return cls({push.commit: push for push in stream.pushes}, checks, passed, verified, **rows)
 
     def ended(self):
         """Each run that has a verdict, with its tasks and the files that it must have tested."""
@@ -80,9 +86,11 @@ class Evidence:
 
 
 def lost(seen):
-    runs = seen.counted()
+    # A failure is told at once, and its author may move on before the run has ended.
+    runs, told = seen.counted(), {task["run"] for task in seen.tasks if task["verdict"] in ("code", "machine")}
     for commit, push in seen.pushes.items():
-        if push.is_owed and not any(run["status"] != "CANCELED" for run in runs.get(commit, ())):
+        judged = (run["status"] != "CANCELED" or run["number"] in told for run in runs.get(commit, ()))
+        if push.is_owed and not any(judged):
             yield f"{push} has no run"
 
 
@@ -131,9 +139,12 @@ def wrong_on_the_forge(seen):
     for commit, push in seen.pushes.items():
         last = runs[commit][-1] if commit in runs else None
         if last is None or last["status"] == "CANCELED":
-            right = set() if push.is_tip else {None, "canceled", "failed"}  # a status has only "error" for it
+            right = set() if push.is_tip else {None, "canceled"}
         else:
             right = {"passed" if oracle.is_good(push.files) and last["id"] not in excused else "failed"}
+            right |= {"canceled"} if push.pull and not push.is_tip else set()  # it was about to be checked again
+        if commit in seen.ever_passed and not oracle.is_good(push.files):
+            yield f"{push} was shown to pass"
         if seen.checks[commit] not in right:
             yield f"{push} shows {seen.checks[commit]} after {last}"
         if push.is_tip and not push.pull and right == {"passed"} and seen.verified[push.repo] != commit:

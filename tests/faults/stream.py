@@ -13,7 +13,7 @@ from tests.faults import oracle
 from tests.support.github_site import OnGitHub, install_app
 
 _PAUSE_S = 1.5
-_MOST_WAITING = 3
+_MOST_WAITING = 4
 """Unjudged heads of one repository. A site that is mostly broken, on a busy machine, would only fall behind."""
 _CONCLUSIONS = {"success": "passed", "failure": "failed", "error": "failed", "cancelled": "canceled"}
 
@@ -81,7 +81,17 @@ class Source:
 
     def check_of(self, push):
         """`passed`, `failed`, `canceled`, or None while it is awaited."""
-        return _CONCLUSIONS.get(self._posted(push)[0])
+        state, title = self._posted(push)
+        return "canceled" if title.endswith("Canceled") else _CONCLUSIONS.get(state)
+
+    def is_pending(self, push):
+        return bool(self._posted(push)[1]) and not self.check_of(push)
+
+    def ever_passed(self):
+        """The commits on which the forge has at some time shown a pass, under any name."""
+        repository = self.on.hub.repositories[self.on.slug]
+        by_app = {run["head_sha"] for run in [*repository.check_runs.values()] if run["conclusion"] == "success"}
+        return by_app | {commit for commit, status in repository.statuses if status["state"] == "success"}
 
     def is_machines_fault(self, push):
         return self.check_of(push) == "failed" and not self._posted(push)[1].endswith("test failed")
@@ -91,7 +101,7 @@ class Source:
         if run := hub.check_runs(self.on.slug, push.commit).get(name):
             return run["conclusion"], run["output"]["title"]
         status = hub.statuses(self.on.slug, push.commit).get(name, {})
-        return status.get("state"), status.get("description")
+        return status.get("state"), status.get("description", "")
 
     def _push_again(self, branch, files):
         old = self.open[branch]

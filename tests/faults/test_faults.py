@@ -29,7 +29,7 @@ pytestmark = pytest.mark.faults
 
 SEED = int(os.environ.get("KEYRUN_FAULTS_SEED", "1"))
 COUNT = int(os.environ.get("KEYRUN_FAULTS", len(KINDS)))
-ROUND = 125
+ROUND = 200
 """The site must come to rest after so many faults. Otherwise a later restart could free what was stuck."""
 PATIENCE_S = 150
 """Without progress. A chore that keeps failing pauses for up to a minute, and a skew of five must show."""
@@ -208,6 +208,7 @@ def assert_each_check_can_fail(seen):
         (invariants.wrong_on_the_forge, lambda false: false.checks.update({tip.commit: None})),
         (invariants.wrong_on_the_forge, lambda false: false.checks.update({bad.commit: "passed"})),
         (invariants.wrong_on_the_forge, lambda false: false.verified.update({tip.repo: bad.commit})),
+        (invariants.wrong_on_the_forge, lambda false: false.ever_passed.add(bad.commit)),
         (invariants.not_healed, lambda false: judged(false, tip).update(status="FAILED", error="a disk is full")),
     ]
     assert [caught(*each) for each in falsehoods] == [True] * len(falsehoods)
