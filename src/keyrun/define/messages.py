@@ -11,7 +11,7 @@ from keyrun.model.units import format_size
 
 LESS_WORK = "Look for a loop, a recursion or a value that grows without bound. Heavy work belongs in a task."
 
-_PLACE = re.compile(r"^ *(?:\* (.+):(\d+), in |--> (.+):(\d+):\d+$)", re.MULTILINE)
+_PLACE = re.compile(r"^ *(?:\* (.+):(\d{1,9}), in |--> (.+):(\d{1,9}):\d+$)", re.MULTILINE)
 _MESSAGE = re.compile(r"^error: (.*?)(?=\n *--> |\Z)", re.MULTILINE | re.DOTALL)
 _EXAMPLES = {
     "toolchains": 'Write toolchains = [toolchain("NAME@VERSION")].',

@@ -81,7 +81,11 @@ class DefinitionsTree:
 
     def answer(self, question: str, about: str) -> Any:
         if question in ("inspect", "discover"):
-            answer, self.answers_seen[question, about] = self._analyse(question, about)
+            try:
+                answer, self.answers_seen[question, about] = self._analyse(question, about)
+            except RecursionError:
+                hint = 'Leave the folder that has it out, with discover(exclude = ["FOLDER"]).'
+                raise Invalid("a folder, a path or a manifest's value is nested too deeply", hint, "limit") from None
             return answer
         if question == "read_file":
             return self.read_text(about)

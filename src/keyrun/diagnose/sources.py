@@ -71,6 +71,6 @@ class Sources:
     def _go_modules(self) -> dict[str, str]:
         modules = {}
         for path in sorted(self._by_name.get("go.mod", ()), key=lambda path: (-len(path), path)):
-            if found := re.search(rb'(?m)^(?:\xef\xbb\xbf)?\s*module\s+"?([^\s"]+)', self._read(path)):
+            if found := re.search(rb'(?m)^(?:\xef\xbb\xbf)?[^\S\n]*module\s+"?([^\s"]+)', self._read(path)):
                 modules[found[1].decode(errors="replace")] = posixpath.dirname(path)
         return modules

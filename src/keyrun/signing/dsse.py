@@ -38,7 +38,7 @@ def verify(envelope: bytes, public_key: bytes) -> dict[str, Any]:
         payload = b64decode(document["payload"])
         signature = b64decode(document["signatures"][0]["sig"])
         Ed25519PublicKey.from_public_bytes(public_key).verify(signature, _signed_bytes(payload))
-    except (InvalidSignature, LookupError, TypeError) as error:
+    except (InvalidSignature, LookupError, TypeError, RecursionError) as error:
         raise ValueError("the signature does not hold") from error
     return dict(json.loads(payload))
 
@@ -47,7 +47,7 @@ def key_id_of(envelope: bytes) -> str:
     """The key that it claims to be signed with. Empty if it names none."""
     try:
         return str(json.loads(envelope)["signatures"][0]["keyid"])
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return ""
 
 

@@ -65,7 +65,7 @@ def parse(data: bytes) -> Lock:
         timings = {task: _timings(**pinned) for task, pinned in dict(document.get("timings", {})).items()}
         if (gpu := document.get("gpu", "")) != "" and not re.fullmatch(GPU_KIND, gpu):
             raise ValueError('gpu must be a model and a driver, such as "NVIDIA L4, 580.65.06"')
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         hint = "Restore it from git, or write it anew with `keyrun lock --update`."
         at = Location(PATH, getattr(error, "lineno", None))

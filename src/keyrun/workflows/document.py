@@ -25,7 +25,7 @@ _WORDS: dict[str, bool | float | None] = {
     **{sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in (".inf", ".Inf", ".INF")},
 }
 _INSERT = re.compile(r"\$\{\{\s*insert\s*\}\}")
-_REST_OF_LINE = re.compile(r"[:\s,\]}]*?(?:[&!|>]\S*[ \t]*)*#+(.*)")
+_REST_OF_LINE = re.compile(r"[:\s,\]}]*?(?:[&!|>]\S*[ \t]+)*(?:[&!|>]\S*)?#+(.*)")
 
 
 def broken(at: Location, problem: str) -> DefinitionError:

@@ -17,7 +17,7 @@ MARKERS = ("MODULE.bazel", "WORKSPACE", "WORKSPACE.bazel")
 
 _MAJORS = range(4, 10)
 """Those that conda-forge has."""
-_VERSION = re.compile(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?(?:\.[x*]|rc\d+|-pre.*)?")
+_VERSION = re.compile(r"(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?(?:\.[x*]|rc\d+|-pre.*)?")
 _BUILD_FILES = ("BUILD", "BUILD.bazel")
 _LOADED = (*_BUILD_FILES, *MARKERS, ".bzl", "WORKSPACE.bzlmod", "source.json", "MODULE.bazel.lock")
 _SOURCES = (
@@ -25,7 +25,7 @@ _SOURCES = (
     *(".scala", ".sh", ".ts", ".tsx"),
 )
 _TOKEN = re.compile(r"""#.*|"{3}(?s:.*?)"{3}|'{3}(?s:.*?)'{3}|"((?:\\.|[^"\\\n])*)"|'((?:\\.|[^'\\\n])*)'""")
-_TEST = re.compile(r"^(?:\[?|\[\s+)\w*_test(?:s|_suite)?\((?:.*\)\]?\s*$|(?s:.*?)^\s*\))", re.MULTILINE)
+_TEST = re.compile(r"^(?:\[?|\[\s+)\w*_test(?:s|_suite)?\((?:.*\)\]?\s*$|(?s:.*?)^[^\S\n]*\))", re.MULTILINE)
 _HOST = re.compile(r"(?:https?|ssh|git)://(?:[^/@\s]*@)?([^/\s]+)|git@([^:\s]+):")
 _PLAIN_HOST = re.compile(r"[a-z0-9-]+(?:\.[a-z0-9-]+)*(?::\d{1,5})?")
 _TOOLS = {

@@ -11,6 +11,8 @@ from keyrun.model.errors import DefinitionError, Location
 
 Table = dict[str, Any]
 
+_MAX_ALIASED = 200_000
+
 
 def broken(path: str, problem: str, line: int | None = None) -> DefinitionError:
     hint = 'Mend the file. If it is not meant to be read, leave its folder out with discover(exclude = ["FOLDER"]).'
@@ -29,10 +31,16 @@ def reading(path: str) -> Iterator[None]:
         raise mistake from None
 
 
+def require_texts(*values: object) -> None:
+    """Inside `reading`, for values that are used only later."""
+    if wrong := [value for value in values if not isinstance(value, str)]:
+        raise TypeError(f"{str(wrong[0])[:100]} is not a string")
+
+
 def toml(text: str, path: str) -> Table:
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         problem, _, place = str(error).partition(" (at ")
         line = re.match(r"line (\d+)", place)
         raise broken(path, problem, int(line[1]) if line else text.rstrip("\n").count("\n") + 1) from None
@@ -50,10 +58,23 @@ def yaml_mapping(text: str, path: str) -> Table:
     import yaml
 
     try:
-        return _table(yaml.load(text, yaml.CBaseLoader) or {}, path)
+        document = _table(yaml.load(text, yaml.CBaseLoader) or {}, path)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise broken(path, getattr(error, "problem", None) or str(error), mark and mark.line + 1) from None
+    # With no alias, a file has fewer values than characters.
+    if "&" in text and _has_more_values(document, len(text) + _MAX_ALIASED):
+        raise broken(path, "its aliases stand for too many values")
+    return document
+
+
+def _has_more_values(document: object, most: int) -> bool:
+    pending = [document]
+    while pending and most >= 0:
+        if isinstance(value := pending.pop(), dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+            most -= len(value)
+    return most < 0
 
 
 def _table(value: object, path: str) -> Table:

@@ -10,13 +10,13 @@ from keyrun.model.files import join
 _STRING = r"""["'`]([^"'`\n\\]{1,200})["'`]"""
 _JOINED = re.compile(rf"{_STRING}(?:\s*(?:,|/|\)\s*\.(?:join|joinpath)\()\s*{_STRING})*")
 _PARTS = re.compile(_STRING)
-_VARIES = re.compile(r"[^/]*(?:[*?%{\[]|\$\w).*")
+_VARIES = re.compile(r"(?<![^/])[^/]*(?:[*?%{\[]|\$\w).*")
 _LEADING_VARIABLE = re.compile(r"^(?:\$?\{[^}]*\}|%[sv]|\$\w+)?/")
 _PAPERWORK = re.compile(
     r".*\.(?:md|rst)|(?:AUTHORS|CHANGELOG|CHANGES|COPYING|HISTORY|LICEN[CS]E|MAINTAINERS|NOTICE|README|UNLICENSE)"
     r"(?:[-.][A-Z0-9-]+)?(?:\.txt)?|\.(?:circleci|devcontainer|github|gitlab-ci\.yml|idea|keyrun|vscode)"
 )
-_ANY_DOCUMENT = re.compile(r"""["'`/](?:[^"'`\s]*[*}])?\.(?:md|rst)["'`]""")
+_ANY_DOCUMENT = re.compile(r"""["'`/](?:[^"'`\s]{0,300}[*}])?\.(?:md|rst)["'`]""")
 _STARTS_PROGRAMS = ("os/exec", "Command::new", "subprocess", "child_process", "execa", "tinyexec")
 _PROGRAMS = {name: name for name in ("brotli", "bzip2", "curl", "git", "jq", "make", "patch", "perl", "unzip", "xz")}
 _PROGRAMS |= {"lz4": "lz4-c", "ps": "procps-ng", "zip": "zip", "zstd": "zstd"}

@@ -17,7 +17,7 @@ _NO_RECIPE = re.compile(
     r"|(?:docker|container)ignore|bak|orig|example|sample|in|j2|jinja2?|erb|te?mpl(?:ate)?|tpl"
     r"|go|java|js|json|md|py|rs|ts|txt|ya?ml"
 )
-_TEMPLATE = re.compile(r"^\s*(?:\{\{|\{%|<%|%%|@\w+@|#include\b)|^FROM\b.*(?:\{\{|<%|%%)", re.MULTILINE)
+_TEMPLATE = re.compile(r"^[^\S\n]*(?:\{\{|\{%|<%|%%|@\w+@|#include\b)|^FROM\b.*(?:\{\{|<%|%%)", re.MULTILINE)
 _OWN_FRONT_END = re.compile(r"(?:.*/)?docker/dockerfile(?:-upstream)?(?:[:@].*)?|")
 
 

@@ -51,7 +51,7 @@ def pnpm_lock(text: str) -> Iterator[Pin]:
 
 
 def yarn_lock(text: str) -> Iterator[Pin]:
-    for heading, body in re.findall(r'(?m)^"?([^\s#"][^\n",]*).*:\n((?: .*\n?)+)', text):
+    for heading, body in re.findall(r'(?m)^(?=.*:\n )"?([^\s#"][^\n",]*).*:\n((?: .*\n?)+)', text):
         fields = dict(re.findall(r'(?m)^  (version|resolved|integrity) "?([^"\n]*)', body))
         name, wanted = _split(heading)
         if wanted.startswith("npm:"):

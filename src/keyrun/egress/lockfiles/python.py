@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name, canonicalize_version
 from keyrun.egress.checksums import from_hashes, from_labelled
 from keyrun.egress.lockfiles.pin import Pin
 
-_REQUIREMENT = re.compile(r"\s*([\w.-]+)\s*(?:\[[^\]]*\])?\s*(?:===?\s*([\w.!+-]+)|@\s*(\S+))")
+_REQUIREMENT = re.compile(r"\s*([\w.-]+)\s*+(?:\[[^\]]*\])?\s*(?:===?\s*([\w.!+-]+)|@\s*(\S+))")
 
 
 def file_name(url: str) -> str:

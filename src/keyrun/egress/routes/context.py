@@ -35,5 +35,6 @@ def reading(url: str) -> Iterator[None]:
     """Around the parsing of a page, which may be a captive portal's."""
     try:
         yield
-    except (AttributeError, LookupError, TypeError, ValueError):
+    # html.parser refuses some markup with an AssertionError.
+    except (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise Unavailable(f"{origin_of(url)} sent a page that is not what a registry sends") from None

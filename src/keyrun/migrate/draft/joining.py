@@ -21,7 +21,7 @@ def joined(scripts: Sequence[Script], env: Env, workdir: str, start: Sequence[st
     body = "\n".join(filter(None, parts))
     # GitHub's shell takes a variable that is not set for an empty one.
     is_lenient = shell.variables(body) - env.keys() - _ALWAYS_SET - {"to", "path"} or re.search(
-        r"(?m)^\s*(?:source|\.) ", body
+        r"(?m)^[^\S\n]*(?:source|\.) ", body
     )
     return "\n".join([*["set +u"] * bool(is_lenient), *start, body])
 

@@ -132,6 +132,6 @@ def _add_install(command: Command, wanted: dict[str, list[str]], view: View, wor
 
 
 def _pyproject(view: View, workdir: str) -> dict[str, Any]:
-    with suppress(tomllib.TOMLDecodeError):
+    with suppress(ValueError, RecursionError):
         return tomllib.loads(scripts.read(view, posixpath.normpath(f"{workdir}/pyproject.toml")))
     return {}

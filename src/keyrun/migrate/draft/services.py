@@ -39,7 +39,7 @@ def add_service(work: Work, node: Node, scope: Scope) -> int:
         raise Unmatched(f"start {image} with service(), from a toolchain or a root that has it")
     settings = node.mapping() if isinstance(node.content, dict) else {}
     published = [known(each, scope) for each in node["ports"].items()] if "ports" in settings else []
-    outside = (re.fullmatch(rf"(?:.*:)?(\d+):{server.port}(?:/tcp)?", each) for each in published)
+    outside = (re.fullmatch(rf"(?:.*:)?(\d{{1,5}}):{server.port}(?:/tcp)?", each) for each in published)
     port = next((found[1] for found in outside if found), server.port)
     if name == "postgres":
         given = {key: known(node["env"][key], scope) for key in ("POSTGRES_USER", "POSTGRES_DB") if "env" in settings}

@@ -77,7 +77,7 @@ class Reader:
         """A step that is left out may have set any."""
         script = step["run"].text()
         if step["uses"].text() or "GITHUB_ENV" in script:
-            named = re.findall(r"(\w+)(?:=|<<).*GITHUB_ENV", script)
+            named = re.findall(r"\b(\w+)(?:=|<<).*GITHUB_ENV", script)
             self._unknown |= dict.fromkeys(named, f"the step at {step.at} sets it")
             self._env = Partial("env", self._env | {name: unknown(f"env.{name}") for name in named})
             self._scope = self._scope.having(env=self._env)

@@ -61,7 +61,7 @@ def version_of(toolchain: str, written: str) -> str:
         return "*" if written else ""
     if toolchain == "nodejs" and re.match(r"lts/(?:\*|[a-z]+)$|[\^~<>=]", written):
         return node_version(written)
-    if least := re.fullmatch(r"(\^|>= ?)(\d+)((?:\.\d+)*)(?:\.x)?", written):
+    if least := re.fullmatch(r"(\^|>= ?)(\d{1,9})((?:\.\d+)*)(?:\.x)?", written):
         return f">={least[2]}{least[3]}" + f",<{int(least[2]) + 1}" * (least[1] == "^")
     if not (version := nearest_to(written.removeprefix("~"), _PARTS_KEPT.get(toolchain, 1))):
         raise LeftOut(f'conda-forge has no {toolchain} "{written}"')

@@ -12,7 +12,7 @@ MAX_OPTIONS = 64
 FAILING, FAILING_IF_REACHED = "an expression that fails", "a part that fails if it is reached"
 """How the cause of an unknown value starts, if that is a mistake and no lack of knowledge."""
 
-_DECIMAL = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|Infinity)")
+_DECIMAL = re.compile(r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|Infinity)")
 _PREFIXED = re.compile(r"0x[0-9a-fA-F]{1,8}|0o[0-7]{1,11}")
 
 

@@ -10,9 +10,11 @@ from keyrun.define.analysis.formats import broken
 UNKNOWN = "\0"
 """Stands in an expanded word for a value that the file does not give."""
 
+_LONGEST = 4096
+"""No path or reference is longer, and each line such as ENV A=$A$A doubles a value."""
 _KEYWORDS = {"ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "FROM", "HEALTHCHECK", "LABEL", "MAINTAINER"}
 _KEYWORDS |= {"ONBUILD", "RUN", "SHELL", "STOPSIGNAL", "USER", "VOLUME", "WORKDIR"}
-_DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(.+?)\s*", re.IGNORECASE)
+_DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*+(.*\S)\s*", re.IGNORECASE)
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
 _FLAG = re.compile(r"""--([\w-]+)(?:=((?:"[^"]*"|'[^']*'|\S)*))?(?:\s+|$)""")
 _HEREDOC = re.compile(r"\d*<<(-?)([^<]+)")
@@ -86,7 +88,8 @@ def expand(word: str, variables: Mapping[str, str], *, quoted: bool = False) -> 
         if not (parts := _BRACED.fullmatch(plain or braced)):
             return UNKNOWN
         name, colon, operator, other = parts.groups()
-        value = variables.get(name)
+        if len((value := variables.get(name)) or "") > _LONGEST:
+            value = UNKNOWN
         is_set = bool(value) if colon else value is not None
         if value == UNKNOWN or operator in (None, "?"):
             return UNKNOWN if value is None else value

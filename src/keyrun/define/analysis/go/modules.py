@@ -125,7 +125,7 @@ def go_version(view: View, modules: BuildList) -> str:
     written = pinned_version(view, modules.root, (".go-version",), ("go", "golang")) or first(found, "toolchain")
     if exact := nearest_to(written.removeprefix("go"), 2):
         return exact
-    least = re.match(r"1\.(\d+)(?:\.\d+)?", first(found, "go"))
+    least = re.match(r"1\.(\d{1,9})(?:\.\d+)?", first(found, "go"))
     if least is None or int(least[1]) < _FIRST_WITH_TOOLCHAINS:
         return f">=1.{_FIRST_WITH_TOOLCHAINS}"
     return (

@@ -24,7 +24,7 @@ _JSON_EXTRAS = re.compile(r'("(?:[^"\\\n]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL
 _LAST_COMMA = re.compile(r'("(?:[^"\\\n]|\\.)*")|,(?=\s*[}\]])')
 _TOKEN = re.compile(rf"{_STRING}|[\[\]{{}}(),]")
 _PAIR = re.compile(
-    rf"""(?:find\s*:\s*({_STRING}|/\S+/)\s*,\s*replacement|({_STRING}|[\w$]+))\s*:\s*"""
+    rf"""(?:find\s*:\s*({_STRING}|/\S+/)\s*,\s*replacement|({_STRING}|(?<![\w$])[\w$]+))\s*:\s*+"""
     rf"""[\w.(\s,]*?({_STRING}(?:\s*,\s*{_STRING}(?!\s*:))*)"""
 )
 _LOADING = r"presets?|plugins|extends|require|transform|\w*[sS]etup\w*|\w*[eE]nvironment|reporters?|\w*Serializers"
@@ -174,7 +174,7 @@ def _alias(folder: str, key: str, strings: str) -> Alias | None:
     name = re.sub(r"\(\.[*+]\??\)", "*", key.strip("\"'`/")).lstrip("^").rstrip("$").replace("\\", "")
     written = "/".join(string[1:-1] for string in re.findall(_STRING, strings)).replace("$1", "*").lstrip("/")
     target = resolve(folder, written)
-    is_plain = re.fullmatch(r"[\w@~#$./-]*\*?[\w./-]*", name) and "$" not in written and name != "replacement"
+    is_plain = re.fullmatch(r"[\w@~#$./-]*+\*?[\w./-]*", name) and "$" not in written and name != "replacement"
     return (name, target) if is_plain and target is not None else None
 
 

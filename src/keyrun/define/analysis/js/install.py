@@ -31,7 +31,9 @@ SETTINGS = (".npmrc", ".yarnrc", ".yarnrc.yml", ".yarn", "bunfig.toml", ".pnpmfi
 _ADDON_HELPERS = ("nan", "bindings", "prebuild-install", "node-pre-gyp")
 _SPELLINGS = (" {}@", "\n{}@", '"{}@', "/{}@", '/{}"')
 """Of a package's name, in one lockfile or another."""
-_HOISTS = re.compile(r"^\s*(?:shamefully-hoist\s*=\s*true|node-linker\s*=\s*(?!isolated)|public-hoist-pattern)", re.M)
+_HOISTS = re.compile(
+    r"^[^\S\n]*(?:shamefully-hoist\s*=\s*true|node-linker\s*=\s*(?!isolated)|public-hoist-pattern)", re.M
+)
 
 
 class Install(NamedTuple):

@@ -93,6 +93,6 @@ def _typed(text: str, path: str) -> Table:
             return {key: typed(item, False) for key, item in value.items()}
         if value in ("true", "false"):
             return value == "true"
-        return int(value) if is_setting and isinstance(value, str) and value.isdecimal() else value
+        return int(value) if is_setting and isinstance(value, str) and value.isdecimal() and len(value) < 20 else value
 
     return {name: typed(value, True) for name, value in formats.yaml_mapping(text, path).items() if value != ""}

@@ -12,7 +12,7 @@ from keyrun.model.files import join
 _LTS = 24
 _LTS_NAMES = {"dubnium": 10, "erbium": 12, "fermium": 14, "gallium": 16, "hydrogen": 18, "iron": 20, "jod": 22}
 _BY_PREFERENCE = (_LTS, 22, 20, 26, 18, 16, 14, 12, 25, 23, 21, 19, 17)
-_COMPARISON = re.compile(r"(<=?|>=?|[=^~]?)\s*v?(\d+)((?:\.\d+)*)[.x*]*")
+_COMPARISON = re.compile(r"(?:(<=?|>=?|[=^~])\s*)?v?(\d{1,9})((?:\.\d+)*)[.x*]*")
 _PNPM_BY_LOCKFILE = {"5.3": "6", "5.4": "7", "6.0": "8", "6.1": "8"}
 _YARN_BY_LOCKFILE = {"4": "2", "5": "3", "6": "3"}
 
@@ -94,7 +94,7 @@ def node_version(asked: str) -> str:
 def _allows(allowed: str, major: int) -> bool:
     """Whether the range takes the latest release of that major version, or is confined to that version."""
     for choice in allowed.split("||"):
-        comparisons = _COMPARISON.findall(re.sub(r"(\S+) +- +(\S+)", r">=\1 <=\2", choice))
+        comparisons = _COMPARISON.findall(re.sub(r"(?<!\S)(\S+) +- +(\S+)", r">=\1 <=\2", choice))
         if all(_compares(major, sign, int(first), rest) for sign, first, rest in comparisons):
             return True
     return False

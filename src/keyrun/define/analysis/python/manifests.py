@@ -112,7 +112,7 @@ def _from_setup(view: View, folder: str) -> Project:
             {"tests": tests} if tests else {},
             (),
             computed or "**" in arguments or "pbr" in arguments,
-            known.get("python_requires", ""),
+            str(known.get("python_requires", "")),
             _classified(known),
         )
 
@@ -183,4 +183,4 @@ def _group(groups: Table, name: str, trail: tuple[str, ...]) -> Iterator[str]:
 
 
 def _classified(metadata: Table) -> tuple[str, ...]:
-    return tuple(re.findall(r"Python :: (3\.\d+)", "\n".join(metadata.get("classifiers", ()))))
+    return tuple(re.findall(r"Python :: (3\.\d{1,9})", "\n".join(metadata.get("classifiers", ()))))

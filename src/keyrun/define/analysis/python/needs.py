@@ -123,7 +123,7 @@ def listed(view: View, text: str, path: str, folder: str, trail: tuple[str, ...]
         elif option not in ("", "-e"):
             yield Need("", options=line)
         else:
-            wanted, *options = re.split(r"\s+(?=--[a-z])", value if option else line)
+            wanted, *options = re.split(r"(?<!\s)\s+(?=--[a-z])", value if option else line)
             try:
                 found = need(wanted if not option or re.search(r"[/@]|^\.", wanted) else f"./{wanted}", folder)
             except ValueError as error:

@@ -13,7 +13,7 @@ from keyrun.define.analysis.python.markers import MACHINES, allows, holds, lates
 from keyrun.define.analysis.python.needs import Need, canonical
 
 _KNOWN_LOCKS = ("1.0", "1.1", "2.0", "2.1")
-_CLAUSE = re.compile(r"(\^|~=|~|[<>!=]=?=?)?\s*v?(\d[\w.*+!-]*)")
+_CLAUSE = re.compile(r"(?:(\^|~=|~|[<>!=]=?=?)\s*)?v?(\d[\w.*+!-]*)")
 
 
 class Lock(NamedTuple):
@@ -118,7 +118,8 @@ def _fit(package: Table, edges: Iterable[Need], python: str, machine: str) -> tu
 
 def _need(name: str, entry: Table, folder: str) -> Need:
     extras = tuple(sorted(map(canonical, entry.get("extras", ()))))
-    found = Need(canonical(name), extras, specifiers(entry.get("version", "*")), entry.get("markers", ""))
+    formats.require_texts(marker := entry.get("markers", ""), *extras)
+    found = Need(canonical(name), extras, specifiers(entry.get("version", "*")), marker)
     found = found.only_if(_python_marker(entry.get("python", "*")))
     if "platform" in entry:
         found = found.only_if(f'sys_platform == "{entry["platform"]}"')

@@ -2,8 +2,10 @@
 
 import ast
 import configparser
+import itertools
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from keyrun.define.analysis import formats
@@ -12,6 +14,7 @@ from keyrun.define.analysis.formats import Table
 UNKNOWN = "<computed>"
 """In place of a value that only running setup.py would give."""
 
+_MAX_NAMES = 500
 _LISTS = ("install_requires", "tests_require", "setup_requires")
 
 
@@ -36,7 +39,7 @@ def setup_cfg(text: str, path: str) -> Table:
     found |= {"classifiers": metadata["classifiers"].split("\n")} if "classifiers" in metadata else {}
     if extras := sections.get("options.extras_require"):
         found["extras_require"] = extras
-    if root := re.search(r"^\s*=\s*(\S+)", options.get("package_dir", ""), re.MULTILINE):
+    if root := re.search(r"^[^\S\n]*=\s*(\S+)", options.get("package_dir", ""), re.MULTILINE):
         found["package_dir"] = {"": root[1]}
     return found
 
@@ -46,7 +49,8 @@ def setup_py(text: str, path: str) -> Table:
     try:
         with warnings.catch_warnings(action="ignore"):
             module = ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):  # it may be for a newer Python, and building it will tell
+    # It may be for a newer Python, and building it will tell. The parser's own limit on nesting is a MemoryError.
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return {"**": UNKNOWN}
     calls = [node for node in ast.walk(module) if isinstance(node, ast.Call) and _callee(node) == "setup"]
     if len(calls) != 1:
@@ -55,7 +59,7 @@ def setup_py(text: str, path: str) -> Table:
     found: Table = {}
     for keyword in calls[0].keywords:
         try:
-            found[keyword.arg or "**"] = _value(keyword.value, constants)
+            found[keyword.arg or "**"] = _value(keyword.value, constants, itertools.count())
         except (KeyError, TypeError, ValueError, RecursionError):
             found[keyword.arg or "**"] = UNKNOWN
     return found
@@ -82,15 +86,16 @@ def _constants(module: ast.Module) -> dict[str, ast.expr]:
     }
 
 
-def _value(node: ast.expr, constants: dict[str, ast.expr]) -> Any:
+def _value(node: ast.expr, constants: dict[str, ast.expr], names: Iterator[int]) -> Any:
+    """`names` counts those that were followed, for each line such as B = A + A doubles the work."""
     match node:
-        case ast.Name():
-            return _value(constants[node.id], constants)
+        case ast.Name() if next(names) < _MAX_NAMES:
+            return _value(constants[node.id], constants, names)
         case ast.BinOp(op=ast.Add()):
-            return _value(node.left, constants) + _value(node.right, constants)
+            return _value(node.left, constants, names) + _value(node.right, constants, names)
         case ast.List() | ast.Tuple():
-            return [_value(item, constants) for item in node.elts]
+            return [_value(item, constants, names) for item in node.elts]
         case ast.Dict() if all(node.keys):
             pairs = zip(filter(None, node.keys), node.values, strict=True)
-            return {_value(key, constants): _value(item, constants) for key, item in pairs}
+            return {_value(key, constants, names): _value(item, constants, names) for key, item in pairs}
     return ast.literal_eval(node)

@@ -16,18 +16,18 @@ _IMPORT = re.compile(
     r"|import[ \t]+((?:\\\n|[\w., \t])+))",
     re.MULTILINE,
 )
-_DOTTED = re.compile(r"""["']([A-Za-z_]\w*(?:\.\w+)+|[A-Za-z_]\w*(?=:\w|\.\{))[:.{}\w]*["']""")
+_DOTTED = re.compile(r"""["']([A-Za-z_]\w*(?>(?:\.\w+)+)|[A-Za-z_]\w*(?=:\w|\.\{))[:.{}\w]*["']""")
 _LOADED = re.compile(
     r"""(?:import_module|importorskip|__import__|find_spec|run_module)\(\s*(["'][\w.]+)|["']-m["'],\s*(["'][\w.]+)"""
     r"""|(?:pytest_plugins|INSTALLED_APPS)\s*\+?=\s*([\[(][^\])]*|["'][\w.]+)"""
 )
 _KNOWS_ITS_PLACE = re.compile(r"__file__|\.root(?:dir|path)\b")
 _WALKS = re.compile(r"\b(?:r?glob|iglob|walk|iterdir|listdir|scandir)\(")
-_CLIMB = re.compile(r"(?:\.parent\b)*\.parents\[(\d+)\]|(?:\.parent\b)+|(?:(?:os\.path\.)?dirname\(\s*)+")
+_CLIMB = re.compile(r"(?:\.parent\b)*\.parents\[(\d{1,9})\]|(?:\.parent\b)+|(?:(?:os\.path\.)?dirname\(\s*)+")
 _PLAIN_TEST = re.compile(r"^(?:(?:async )?def test|class Test\w*(?:\((?![^)]*(?:Test|Case))[^)]*\))?:)", re.MULTILINE)
-_TEST_CASE = re.compile(r"^class \w+\(.*Test.*\):[\s\S]*?def test", re.MULTILINE)
+_TEST_CASE = re.compile(r"^class \w+\((?>.*?Test)(?>.*?\):)[\s\S]*?def test", re.MULTILINE)
 _ANY_TEST = re.compile(
-    r"def test|^class \w+\(|^\s*test\w* = |import \*|load_tests|scenarios\(|import .*\b[tT]est", re.M
+    r"def test|^class \w+\(|^[^\S\n]*test\w* = |import \*|load_tests|scenarios\(|import .*\b[tT]est", re.M
 )
 
 

@@ -35,7 +35,9 @@ def lock(text: str, path: str) -> Lock:
     packages: dict[str, list[Table]] = {}
     with formats.reading(path):
         for package in document.get("package", ()):
+            formats.require_texts(package["name"], package.get("version", ""), *package.get("source", {}).values())
             packages.setdefault(package["name"], []).append(package)
+        formats.require_texts(document.get("requires-python", ""))
         manifest = document.get("manifest", {})
         overridden = {entry["name"] for entry in manifest.get("overrides", ())} | set(manifest.get("excludes", ()))
     # With conflicts, markers depend on which groups and extras of which member are chosen.

@@ -61,7 +61,7 @@ def _addresses(view: View, found: Graph, locked: list[Table]) -> Iterator[str]:
 
 def _pinned(view: View, folder: str) -> str | None:
     written = pinned_version(view, folder, (".python-version",), ("python",)) or ""
-    match = re.match(r"(?:c?python[-@]?)?(3\.\d+(?:\.\d+)?)", written)
+    match = re.match(r"(?:c?python[-@]?)?(3\.\d{1,9}(?:\.\d{1,9})?)", written)
     return nearest_to(match[1], 2) if match else None
 
 
@@ -69,7 +69,7 @@ def _best(view: View, found: Graph, lock: Lock | None) -> str:
     projects = [project(view, folder) for folder in found.projects]
     ranges = [each.requires_python for each in projects]
     ranges += [lock.requires_python] if isinstance(lock, uv.Lock) else []
-    exact = re.findall(r"3\.\d+\.\d+", " ".join(ranges))
+    exact = re.findall(r"3\.\d{1,9}\.\d{1,9}", " ".join(ranges))
     allowed = [each for each in (*_PREFERRED, *exact) if all(allows(one, latest_patch(each)) for one in ranges)]
     classified = [int(version.split(".")[1]) for version in projects[0].classified_for]
     if not classified and lock is None:
@@ -93,7 +93,7 @@ def _in_use(view: View, folder: str) -> list[int]:
 
 
 def _versions(text: str) -> list[int]:
-    return [int(minor) for line in _IN_USE.findall(text) for minor in re.findall(r"(?<![\d.])3\.(\d+)", line)]
+    return [int(minor) for line in _IN_USE.findall(text) for minor in re.findall(r"(?<![\d.])3\.(\d{1,9})", line)]
 
 
 def _locked(lock: Lock | None, found: Graph, python: str) -> list[Table]:

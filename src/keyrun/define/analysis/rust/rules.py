@@ -66,7 +66,8 @@ def setup(view: View, written: str) -> Setup:
     locked = view.parsed(lock, locked_packages) if view.is_file(lock) else {}
     remote = {address for folder in {*members, *fixed} for address in crate(view, folder).remote}
     remote.update(source.removeprefix("git+") if source.startswith("git+") else "" for source in locked if source)
-    hosts = sorted({urlsplit(address).netloc.rpartition("@")[2] for address in remote if address.startswith("http")})
+    with formats.reading(lock if locked else join(root, "Cargo.toml")):
+        hosts = sorted({urlsplit(each).netloc.rpartition("@")[2] for each in remote if each.startswith("http")})
     vendored = tuple(_vendored(view, root))
     has_downloads = bool(remote or unreadable) and not vendored
     needs = {need for names in locked.values() for name in names & _NATIVE_NEEDS.keys() for need in _NATIVE_NEEDS[name]}

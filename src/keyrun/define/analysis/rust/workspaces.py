@@ -145,7 +145,7 @@ def locked_packages(text: str, path: str) -> Mapping[str, frozenset[str]]:
     found: dict[str, set[str]] = {}
     with formats.reading(path):
         for package in formats.toml(text, path).get("package", ()):
-            found.setdefault(package.get("source", ""), set()).add(package["name"])
+            found.setdefault(str(package.get("source", "")), set()).add(package["name"])
     return {source: frozenset(names) for source, names in found.items()}
 
 
