@@ -89,7 +89,7 @@ def test_a_sync_leaves_part_of_the_hourly_limit_and_the_next_goes_on_with_the_re
     assert 0 < read < 60 and 480 < hub.allowance < 500
     assert {job["run"] for job in found["jobs"]} == {run.id for run in runs[:read]}, "the newest come first"
     assert only(found["missing"], "runs_not_read")["message"] == f"the jobs of {60 - read} runs have not been read yet"
-    assert "renewed in 30 min" in only(found["missing"], "forge_rate_limited")["message"]
+    assert "Try again in 30 min" in only(found["missing"], "forge_rate_limited")["message"]
     hub.allowance = 5000
     found = user.status(refresh=False)
     assert (found["job_count"], found["missing"], len(user.calls("/jobs"))) == (60, [], 60 - read)
