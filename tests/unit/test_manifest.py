@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from keyrun.ci.shared_work import SharedWork, shared_work
 from keyrun.model.environment import Environment, Package, Root
 from keyrun.model.task import Needs, Recipe, Service, Task
 from keyrun.plan.manifest import EnvironmentId, Manifest, encode_own, fingerprint_of, identify, key_of
@@ -56,6 +57,18 @@ def test_every_field_changes_the_key(field):
 
     changed = change(MANIFEST)._replace(recipe=change(RECIPE), environment=change(ENVIRONMENT))
     assert changed.key != MANIFEST.key
+    shared = SharedWork()
+    assert [shared.encode_own(each) for each in (MANIFEST, changed)] == [encode_own(MANIFEST), encode_own(changed)]
+
+
+def test_what_a_server_shares_between_plans_tells_inputs_apart_and_is_bounded(tmp_path):
+    shared = shared_work(str(tmp_path))
+    for inputs in ({"a": ("100644", "1")}, {"a": ("100755", "1")}, {"a": ("100644", "2")}, {"b": ("100644", "1")}):
+        manifest = MANIFEST._replace(inputs=inputs)
+        assert shared.encode_own(manifest) == encode_own(manifest)
+    assert shared is shared_work(str(tmp_path)) is not shared_work(str(tmp_path / "other"))
+    shared.trees["large"] = dict.fromkeys(range(300_000))
+    assert not shared_work(str(tmp_path)).trees and shared.trees
 
 
 def test_every_field_of_a_task_is_hashed_or_listed_as_describing():

@@ -68,7 +68,8 @@ def ended_by_errors(hub: Hub, run: RunRow, kind: str) -> Iterator[None]:
 
 
 def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> None:
-    selected = Selected(session, run.targets, change.tested, change.base)
+    affected = session.shared.affected
+    selected = Selected(session, run.targets, change.tested, change.base, affected.get(run.id))
     driver, dropped = _Served(hub, selected, session, run), []
     try:
         with ExitStack() as seat:
@@ -84,7 +85,9 @@ def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> Non
             dropped = dropped_emitted_tasks(selected, run.targets)
     except Waiting:
         driver.show_progress()
+        affected[run.id] = selected.affected
         return
+    affected.pop(run.id, None)
     with hub.db.transaction():
         if hub.db.value(f"SELECT 1 FROM run_tasks WHERE run = ? AND EXISTS ({_WITHDRAWN})", run.number):
             jobs.wake_run(hub, run)
@@ -151,7 +154,8 @@ class _Served(Recorded):
         self._is_seated = self._has_new_failure = False
 
     def described(self) -> dict[str, Any]:
-        return {"tree": self._project.tree, "notes": list(dict.fromkeys(self._notes.warnings))[:_MAX_NOTES]}
+        notes = dict.fromkeys([*self._orders.run.notes, *self._notes.warnings])  # a replay looks at fewer tasks
+        return {"tree": self._project.tree, "notes": list(notes)[:_MAX_NOTES]}
 
     def show_progress(self) -> None:
         hub, orders = self._hub, self._orders

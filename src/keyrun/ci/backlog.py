@@ -63,8 +63,7 @@ class Orders:
 
     @cached_property
     def _durations(self) -> dict[str, float | None]:
-        records = self.session.store.tests.of_tasks(self.change.repository)
-        return {name: record.duration_s for name, record in records.items()}
+        return self.session.store.tests.durations(self.change.repository)
 
     def estimate(self, task: str, recipe: Recipe) -> int:
         seconds = min(self._durations.get(task) or UNKNOWN_DURATION_S, recipe.timeout_ms / 1000)

@@ -5,7 +5,7 @@ import re
 import time
 from base64 import b64encode
 from collections.abc import Iterable
-from functools import cached_property
+from functools import lru_cache
 from typing import NamedTuple
 
 from keyrun.ci.forges import git_login
@@ -169,9 +169,9 @@ class Mirror:
             with self._turn():
                 self.git("-c", "gc.autoDetach=false", "gc", "--auto", "--quiet")
 
-    @cached_property
+    @property
     def repository(self) -> Repository:
-        return Repository(self.folder)
+        return opened(self.folder)
 
     def git(self, *args: str, stdin: bytes = b"", ok: tuple[int, ...] = (0,)) -> bytes:
         return run_git(args, self.folder, git_environment() | IDENTITY, stdin, ok)
@@ -209,6 +209,14 @@ class Mirror:
         for number, (name, value) in enumerate(settings.items(), first):
             env |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
         return env | {"GIT_CONFIG_COUNT": str(first + len(settings)), "SSH_ASKPASS": "false"}
+
+
+@lru_cache(256)
+def opened(folder: str) -> Repository:
+    """Git is asked once where a mirror's parts are."""
+    if (repository := Repository(folder)).git_dir != os.path.realpath(folder):  # one around it, until it is made
+        raise Fetching("the repository")
+    return repository
 
 
 def _but(commit: GitId | None) -> list[str]:

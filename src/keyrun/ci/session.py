@@ -9,8 +9,9 @@ from functools import cached_property, partial
 from keyrun.ci.backlog import Orders, ServedBacklog, ServedTrials
 from keyrun.ci.hub import Hub
 from keyrun.ci.large_files import large_file
-from keyrun.ci.mirror import Mirror
+from keyrun.ci.mirror import Mirror, opened
 from keyrun.ci.rows import REPOS, RUNS, WORKERS, Change, Repo, RunRow
+from keyrun.ci.shared_work import shared_work
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
 from keyrun.local.backlog import Backlog
@@ -25,7 +26,10 @@ from keyrun.model.ids import Digest, GitId
 from keyrun.model.observer import Observer
 from keyrun.model.task import Task
 from keyrun.model.trust import Origin
+from keyrun.plan.manifest import Manifest
 from keyrun.source.files import SourceFiles
+from keyrun.source.objects import Objects
+from keyrun.source.repository import Repository
 from keyrun.store.store import Store
 from keyrun.toolchains import host
 from keyrun.toolchains.resolve import Resolver
@@ -52,7 +56,17 @@ class ServedSession(Session):
         self.checkout = change.checkout
         self.clone = history_name(change.origin)
         self.lender = None
-        self.loader = Loader(store, self.clone, self.observer)
+        self.shared = shared_work(folder)
+        self.loader = Loader(store, self.clone, self.observer, self.shared.evaluated)
+
+    @cached_property
+    def repository(self) -> Repository:
+        return opened(self.folder)
+
+    @cached_property
+    def objects(self) -> Objects:
+        os.makedirs(self.new_objects, exist_ok=True)
+        return Objects(self.repository, [self.new_objects, self.store.git_objects], self.shared.trees)
 
     @cached_property
     def sources(self) -> SourceFiles:
@@ -73,6 +87,9 @@ class ServedSession(Session):
     def orders(self) -> Orders:
         assert self._run, "only a run executes tasks"
         return Orders(self._hub, self, self._change, self._run, lambda: self._host_tools[""])
+
+    def encode_own(self, manifest: Manifest) -> bytes:
+        return self.shared.encode_own(manifest)
 
     def resolver(self) -> Resolver:
         return Resolver(self.store.results, self.solve, self._host_fingerprint)

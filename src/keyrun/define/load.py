@@ -25,7 +25,7 @@ _SPARE_SCANS = 20_000
 """Scans of blobs that this tree lacks are kept for other branches, up to this many."""
 
 
-class _Evaluated(NamedTuple):
+class Evaluated(NamedTuple):
     files: dict[str, Node | None]
     globs: tuple[tuple[Any, Digest], ...]
     answers: dict[tuple[str, str], Digest]
@@ -36,11 +36,14 @@ class _Evaluated(NamedTuple):
 class Loader:
     """One for all the trees of a session, so that each costs only what differs from the last."""
 
-    def __init__(self, store: Store, checkout: str, observer: Observer) -> None:
+    def __init__(
+        self, store: Store, checkout: str, observer: Observer, evaluated: dict[str, Evaluated] | None = None
+    ) -> None:
+        """Loaders of one repository may share `evaluated`."""
         self._store = store
         self._checkout = checkout
         self._observer = observer
-        self._evaluated: dict[str, _Evaluated] = {}
+        self._evaluated = {} if evaluated is None else evaluated
         self._memory: Memory | None = None
         self._scans_stored = 0
         self.files_read: Collection[str] = ()
@@ -83,12 +86,12 @@ class Loader:
             self._scans_stored = len(self._memory.scans)
         return self._memory
 
-    def _evaluate(self, name: str, tree: DefinitionsTree) -> _Evaluated:
+    def _evaluate(self, name: str, tree: DefinitionsTree) -> Evaluated:
         from keyrun.define.evaluate import evaluate
 
         tree.answers_seen.clear()
         definitions = evaluate(tree, self._observer)
-        evaluated = _Evaluated(
+        evaluated = Evaluated(
             dict(tree.files_seen), _plain(tuple(tree.globs_seen.items())), dict(tree.answers_seen), definitions
         )
         if self.keeps:
@@ -97,7 +100,7 @@ class Loader:
             self._store.remember(name, marshal.dumps((*evaluated[:3], *plain)))
         return evaluated
 
-    def _recall(self, name: str) -> _Evaluated | None:
+    def _recall(self, name: str) -> Evaluated | None:
         if (memo := self._store.recall(name)) is None:
             return None
         files, globs, answers, tasks, checks, notes, listed = marshal.loads(memo)
@@ -105,9 +108,9 @@ class Loader:
         definitions = Definitions(
             {t[0]: _task(*t) for t in tasks}, {c[0]: _check(*c) for c in checks}, notes, deliveries
         )
-        return _Evaluated(files, globs, answers, definitions)
+        return Evaluated(files, globs, answers, definitions)
 
-    def _recall_sets(self, name: str, evaluated: _Evaluated) -> FileSets | None:
+    def _recall_sets(self, name: str, evaluated: Evaluated) -> FileSets | None:
         """Those of a tree that has been analysed before."""
         answers, sets = marshal.loads(memo) if (memo := self._store.recall(name)) else (None, None)
         return sets if answers == evaluated.answers else None
@@ -138,13 +141,13 @@ class Loader:
         return digest_of(canonical_json(stamps))
 
 
-def _reads_hold(evaluated: _Evaluated, tree: DefinitionsTree) -> bool:
+def _reads_hold(evaluated: Evaluated, tree: DefinitionsTree) -> bool:
     return all(tree.selector.node(path) == node for path, node in evaluated.files.items()) and all(
         digest_of(canonical_json(tree.glob(Patterns(*wanted)))) == digest for wanted, digest in evaluated.globs
     )
 
 
-def _answers_hold(evaluated: _Evaluated, tree: DefinitionsTree) -> bool:
+def _answers_hold(evaluated: Evaluated, tree: DefinitionsTree) -> bool:
     """In the order in which they were asked: a later question may make no sense once an earlier answer differs."""
     try:
         for question, digest in evaluated.answers.items():

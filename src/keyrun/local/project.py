@@ -158,7 +158,7 @@ class Project:
                 except DefinitionError as error:
                     raise self.with_source(error) from None
                 self._environments[task.needs] = environment, manifest.identify(environment)
-            self._own[task.name] = manifest.encode_own(self.manifest(task, ()))
+            self._own[task.name] = self.session.encode_own(self.manifest(task, ()))
 
     def check_inputs(self, tasks: Iterable[Task]) -> None:
         """No input may match nothing in silence. The tasks must have been prepared."""

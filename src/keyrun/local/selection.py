@@ -1,6 +1,6 @@
 """Which tasks a command is about: its targets, what they need, and what a base makes needless."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -18,11 +18,20 @@ if TYPE_CHECKING:
 
 
 class Selected:
-    def __init__(self, session: Session, targets: Sequence[str], rev: str | None, base: str | None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        targets: Sequence[str],
+        rev: str | None,
+        base: str | None,
+        affected: Set[str] | None = None,
+    ) -> None:
+        """`affected` is what the same arguments gave before. It spares looking at the other tasks again."""
         self.project = project = Project.open(session, rev)
         self._resolver = session.resolver()
         defined = project.definitions.tasks
         always, if_affected, self._sought = graph.resolve_targets(project.definitions, targets)
+        if_affected = if_affected if affected is None else if_affected & affected
         self._unmatched = set(self._sought)
         # A target that no file defines may be emitted.
         self._searched = {name for name, task in defined.items() if _may_be_searched(task)} if self._sought else set()
@@ -38,9 +47,10 @@ class Selected:
             head = project.commit or session.repository.find_commit("HEAD")
             self.base = Project.at(session, session.repository.merge_base(base, head))
         self._candidates = candidates
-        if if_affected and self.base:
+        if if_affected and self.base and affected is None:
             at_base = self.base.fingerprints(self.prepared_at_base)
             if_affected &= set(graph.affected(candidates, project.fingerprints(candidates), at_base))
+        self.affected = frozenset(if_affected)
         self.targets = always | if_affected
         self.tasks = graph.with_warmers(candidates, self.targets | self._searched) if self.base else {**candidates}
         """In dependency order. `grow` adds to them."""
@@ -93,7 +103,12 @@ class Selected:
 
     def keys_at_base(self) -> dict[str, Key]:
         """By task name: those that are known without running anything."""
-        return Lookup(self.base).follow_hits(self.prepared_at_base)[0] if self.base else {}
+        if self.base is None:
+            return {}
+        at_base, wanted = self.prepared_at_base, set(map(unsharded, self.tasks))
+        if not any(task.recipe.emits for task in self.tasks.values()):  # what is emitted may need any other
+            at_base = graph.with_dependencies(at_base, [name for name in at_base if unsharded(name) in wanted])
+        return Lookup(self.base).follow_hits(at_base)[0]
 
     def changes(self) -> "Changes | None":
         if self.base is None or self.base.commit is None:

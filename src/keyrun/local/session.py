@@ -15,6 +15,7 @@ from keyrun.model.environment import ANY_GPU, Package
 from keyrun.model.ids import GitId
 from keyrun.model.observer import Observer
 from keyrun.model.task import Task
+from keyrun.plan import manifest as manifests
 from keyrun.source.files import SourceFiles
 from keyrun.source.objects import Objects
 from keyrun.source.repository import Repository
@@ -90,6 +91,9 @@ class Session:
         from keyrun.local.borrowed import Lender
 
         return Lender(self)
+
+    def encode_own(self, manifest: manifests.Manifest) -> bytes:
+        return manifests.encode_own(manifest)
 
     def resolver(self) -> Resolver:
         return Resolver(self.store.results, self.solve)

@@ -35,10 +35,15 @@ def fields_of(kind: Any) -> dict[str, Any]:
     return get_type_hints(kind) if is_dataclass(kind) or hasattr(kind, "_fields") else {}
 
 
+@cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return get_origin(kind), get_args(kind)
+
+
 def _revive(kind: Any, value: Any) -> Any:
     if not isinstance(value, dict | list):
         return value
-    outer, inner = get_origin(kind), get_args(kind)
+    outer, inner = _parts(kind)
     if outer in (Union, UnionType):
         return _revive(next(each for each in inner if each is not NoneType), value)
     if outer is tuple and inner[-1] is not Ellipsis:

@@ -30,13 +30,16 @@ class UnreadableObject(MachineError, LookupError):
 class Objects:
     """Safe to share between threads."""
 
-    def __init__(self, repository: Repository, extra_folders: Sequence[str]) -> None:
+    def __init__(
+        self, repository: Repository, extra_folders: Sequence[str], trees: dict[GitId, dict[str, Node]] | None = None
+    ) -> None:
+        """Readers of one repository may share `trees`."""
         self._repository = repository
         self._folders = list(extra_folders)
         self._lock = threading.RLock()
         self._process: subprocess.Popen[bytes] | None = None
         self._commits: set[GitId] = set()
-        self._trees: dict[GitId, dict[str, Node]] = {}
+        self._trees = {} if trees is None else trees
 
     def also_search(self, folders: Iterable[str]) -> None:
         with self._lock:

@@ -74,6 +74,11 @@ class TestHistory:
         """Each task and shard as a whole."""
         return {record.task: record for record in self._select("test_id = ''", repository)}
 
+    def durations(self, repository: str) -> dict[str, float | None]:
+        """Of each task and shard as a whole."""
+        query = "SELECT task, duration_s FROM tests WHERE repository = ? AND test_id = ''"
+        return dict(self._db.execute(query, (repository,)).fetchall())
+
     def forget_old(self) -> None:
         self._db.execute("DELETE FROM tests WHERE seen_at < ?", (time.time() - KEPT_S,))
 
