@@ -23,6 +23,7 @@ import keyrun
 from keyrun.api import app as api
 from keyrun.api.routing import Routes, shape
 from keyrun.cache import routes as cache_routes
+from keyrun.cache import wire
 from keyrun.ci.config import Config
 from keyrun.ci.home import Home
 from keyrun.ci.hub import Hub
@@ -87,7 +88,7 @@ class _Surface:
                     self._of_routes[f"{min(route.methods)} {_unnamed(route.path)}"] = [returned]
                     self._shown.add(returned)
         unlisted = [route.path for route in app.routes if type(route).__name__ == "Route"]
-        unlisted += [*cache_routes.PREFIXES, *cache_routes._ROUTES]
+        unlisted += [*cache_routes.PREFIXES, *cache_routes._ROUTES, wire.ROUTES]
         self.entries |= {f"route * {path}": {} for path in unlisted}
         app.build_middleware_stack()  # the guard registers its metrics
         for metric in app.state.registry.collect():

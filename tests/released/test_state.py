@@ -49,6 +49,9 @@ def test_a_server_keeps_its_runs_tokens_secret_budget_and_cache(archive, tmp_pat
             now = project.json(*args)
             if args == ["audit-log"]:  # the site has just made a token of its own
                 now["entries"] = now["entries"][-len(printed["entries"]) :]
+            if args == ["budget", "show"]:  # that day is over
+                for each in (printed, now):
+                    each["budgets"] = [budget for budget in each["budgets"] if budget["period"] == "total"]
             assert within(printed, now) == printed, args
         assert_outputs(project, "apple\npear\n", tmp_path / "fetched", *passed)
         proof = ("--tier", "protected", "--outputs", tmp_path / "fetched", "--run", then["passed"])
