@@ -2,19 +2,25 @@
 
 import io
 import json
+import socket
 from contextlib import suppress
 
-from keyrun.egress.messages import Unavailable
+import h11
+
+from keyrun.egress.addresses import normalized
+from keyrun.egress.messages import Unavailable, page
 from keyrun.egress.pins import Pins
 from keyrun.egress.routes import simple_pages
 from keyrun.egress.routes.context import reading
+from keyrun.egress.server import Server
 from keyrun.egress.upstream import Page
 from keyrun.forge import webhooks
 from keyrun.model.errors import UsageError
-from keyrun.model.files import FILE, File
+from keyrun.model.files import EXECUTABLE, FILE, FOLDER, LINK, SUBMODULE, File
 from keyrun.remote import frames
 from keyrun.sandbox.vm.guest import wire
 from keyrun.signing import dsse
+from keyrun.source.objects import Objects
 from tests.fuzz.mutation import fuzzed, sample
 from tests.fuzz.trees import tree_in
 
@@ -33,6 +39,10 @@ WEBHOOK = {
     "workflow_job": {"labels": ["keyrun-4c"], "run_id": 1},
 }
 INDEX_PAGE = '<base href="/a/"><![if x]><a href="p-1.tar.gz#sha256=aa" data-yanked data-core-metadata="a=b">&gt;</a>'
+PROXIED = [
+    "GET /npm/@s%2fp?a=b HTTP/1.1\r\nHost: a\r\n\r\nCONNECT registry.test:443 HTTP/1.1\r\nHost: a\r\n\r\n",
+    "POST http://u:p@[::1]:80/a#b HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n0\r\n\r\n",
+]
 LOCKFILES = [sample(f"{name}.txt") for name in ("go", "rust", "npm", "pnpm", "uv", "pip")]
 LOCKFILES += ['-- bun.lock --\n{"packages": {"p": ["p@1.0.0", "", {}, "sha512-AA=="],},}\n']
 
@@ -84,3 +94,24 @@ def test_a_python_indexs_page_is_written_as_it_is_read(data):
         written = simple_pages.write("http://127.0.0.1", "p", entries, "text/html").body.read()
         again = simple_pages.read(Page(written, "text/html", url))[1]
         assert [entry["filename"] for entry in again] == [entry["filename"] for entry in entries]
+
+
+@fuzzed(PROXIED)
+def test_a_request_to_the_proxy_is_handed_on_with_a_normal_address_or_refused(data):
+    def answer(request):
+        assert normalized(request.url) == request.url
+        return page(b"served")
+
+    task, proxy = socket.socketpair()
+    with task, proxy, suppress(h11.ProtocolError):  # which ends that connection
+        task.sendall(data[:50_000])
+        task.shutdown(socket.SHUT_WR)
+        Server(answer, None, print)._converse(proxy, None)
+
+
+@fuzzed(["100644 a b\0" + "1" * 20 + "40000 é\0" + "\n" * 20 + "100775 c\0" + "\0" * 20])
+def test_a_git_tree_has_only_modes_that_keyrun_knows(data):
+    objects = Objects(None, ())
+    objects.read_all = lambda _: [data]
+    for mode, git_id in objects.entries(SHA).values():
+        assert (mode in (FILE, EXECUTABLE, LINK, FOLDER, SUBMODULE), len(git_id)) == (True, 40)

@@ -35,6 +35,7 @@ FOUND = [
     changed("rust", '"sparse+https://registry.test/index/"', "1"),
     changed("rust", "sparse+https://registry", "git+https://[registry"),
     changed("npm", '"~": ', "a" * LONG + ', "~": '),
+    changed("npm", '"workspaces": [', '"workspaces": [' + "[" * 700 + "]" * 700 + ", "),
     changed("pnpm", '- "p/**"', "- &a0 p/a" + "".join(f"\n  - &a{n + 1} [*a{n}, *a{n}]" for n in range(40))),
     changed("uv", "version = 1\n", f"version = {DIGITS}\n"),
     changed("uv", "\n3.12\n", f"\n3.{DIGITS}\n"),

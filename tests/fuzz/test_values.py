@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from keyrun.ci.delivery import freezes, references
 from keyrun.ci.delivery.values import Artifact
 from keyrun.define import messages, values
+from keyrun.define.analysis import oci
 from keyrun.define.labels import Labels
 from keyrun.diagnose.quarantine import Quarantine
 from keyrun.egress.addresses import normalized
@@ -36,7 +37,7 @@ LOCK = {
 }
 
 
-@fuzzed(["src/**/[!x]?*.{c,h}", "!{a,src/{1..3}}/", "app/[id]/*", "./src/gen"], inputs=150)
+@fuzzed(["src/**/[!x]?*.{c,h}", "!{a,src/{1..3}}/", "app/[id]/*", "./src/gen"], "a/" * 510 + "b", inputs=150)
 def test_a_glob_selects_files_of_the_tree(text):
     with suppress(values.Invalid):
         assert set(tree_of(dict.fromkeys(PATHS, b"")).glob(values.patterns([text]))) <= set(PATHS)
@@ -119,3 +120,10 @@ def test_addresses(text):
 def test_a_range_of_lines(text):
     with suppress(UsageError):
         Lines.parse(text)
+
+
+@fuzzed([f"registry.test:5000/a/b_c:1.2@{OLD}", "localhost/a:latest", "debian"])
+def test_an_images_reference_keeps_its_digest(text):
+    base = oci.base(None, text)
+    assert bool(base.source) == oci.is_reference(text)
+    assert base.source.partition("@")[2] == (text.partition("@")[2] if base.is_pinned else "")

@@ -66,7 +66,7 @@ def test_a_document_has_the_shape_that_pyyaml_finds(data):
         assert shape(ours) == shape(yaml.load(data.decode("utf-8-sig"), yaml.CBaseLoader))
 
 
-@fuzzed([WHOLE] * len(ALONE) + ALONE)
+@fuzzed([WHOLE] * len(ALONE) + ALONE, WHOLE.replace("options: [a, b]", "options: [[a]]"))
 def test_workflows_are_placed_or_listed_as_problems(data):
     workflows = read_workflows({path: each for path, each in tree_in(data).items() if is_workflow(path)})
     for workflow in workflows.by_path.values():
@@ -81,7 +81,7 @@ def test_moving_runners_leaves_workflows_that_can_be_read(data):
     assert read_workflows(changed).problems == ()
 
 
-@fuzzed([WHOLE], inputs=30)
+@fuzzed([WHOLE], WHOLE.replace("./.github/actions", "./" + "a/" * 2000), inputs=30)
 def test_a_draft_can_be_parsed_and_an_inventory_be_made(data):
     files = tree_in(data)
     project = SimpleNamespace(session=None, lock=None, files=lambda: tree_of(files))
@@ -89,11 +89,12 @@ def test_a_draft_can_be_parsed_and_an_inventory_be_made(data):
     drafter = jobs.Drafter(workflows, REPOSITORY, AnyToolchain(project), {})
     starlark.parse("imported.star", drafting._text(drafter.jobs, "main")[0], starlark.Dialect.extended())
     survey = inventory._Survey(project)
-    for workflow in workflows.by_path.values():
-        survey.document(workflow.node)
-        for job in workflow.jobs:
-            survey.job(job.node, ".")
-    list(survey.in_called_files())
+    with suppress(DefinitionError):
+        for workflow in workflows.by_path.values():
+            survey.document(workflow.node)
+            for job in workflow.jobs:
+                survey.job(job.node, ".")
+        list(survey.in_called_files())
 
 
 @fuzzed(SCRIPTS)

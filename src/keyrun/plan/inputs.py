@@ -101,8 +101,13 @@ class Selector:
     def node(self, path: str) -> Node | None:
         if path not in self._nodes:
             folder, _, name = path.rpartition("/")
-            self._nodes[path] = self.children(folder).get(name)
+            is_reached = folder in self._nodes or self._reaches(folder)
+            self._nodes[path] = self.children(folder).get(name) if is_reached else None
         return self._nodes[path]
+
+    def _reaches(self, folder: str) -> bool:
+        """From the top, so that a path of any depth needs no recursion."""
+        return all(self.node(folder[: slash.start()]) for slash in re.finditer("/", folder))
 
     def children(self, folder: str) -> Mapping[str, Node]:
         node = self.node(folder)

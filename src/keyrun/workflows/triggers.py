@@ -51,7 +51,8 @@ def _trigger(event: str, node: Node) -> Trigger:
     else:
         branches = () if event == "push" and given & {"tags", "tags-ignore"} else ("**",)
     for definition in node["inputs"].mapping().values():
-        definition["type"].text()
+        if definition["type"].text() == "choice":
+            definition["options"].texts()
         if event == "workflow_call":  # elsewhere it is plain text
             definition["default"].references()
     types = node["types"].texts() or (_PULL_REQUEST_TYPES if event in ("pull_request", "pull_request_target") else ())

@@ -42,7 +42,7 @@ def read_template(path: str) -> Template:
         given: dict[str, Any] = tomllib.loads(text)
     except UnicodeDecodeError:
         raise refusal("it is not UTF-8") from None
-    except (OSError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise refusal(str(error)) from None
     for name, value in given.items():
         if name not in _PATTERNS:
