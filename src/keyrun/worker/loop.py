@@ -1,33 +1,28 @@
 """`keyrun worker`: enroll, claim, keep the leases alive, and drain."""
 
-import itertools
 import logging
 import os
 import signal
 import threading
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from keyrun.admission.prices import Size
 from keyrun.execute.gpus import gpus_here
-from keyrun.model.errors import KeyrunError, UsageError
+from keyrun.model.errors import KeyrunError
 from keyrun.model.plain import plain, revive
-from keyrun.remote.client import Client, Unreachable
+from keyrun.remote.client import Client
 from keyrun.remote.messages import Assignment, Claimed, Enrolled, Heartbeat
-from keyrun.sandbox.capacity import machine_capacity
 from keyrun.sandbox.vm.settings import read_vm_settings
-from keyrun.store.folders import make_state_folder
-from keyrun.store.locks import FileLock
 from keyrun.store.settings import Settings
 from keyrun.store.signer import signer_at
 from keyrun.toolchains.host import host_platform
 from keyrun.worker.attempt import Attempt
 from keyrun.worker.bench import Bench
 from keyrun.worker.guests import Guests
-from keyrun.worker.logs import Logged, log_as_json
+from keyrun.worker.joining import Member, exit_status_of, offered, own_folder
+from keyrun.worker.logs import Logged
 
-_CLAIM_WAIT_S = 20
 _PULSE_S = 0.25
 _MOST_FAILURES = 100
 
@@ -47,13 +42,9 @@ class Worker:
     def __init__(self, client: Client, settings: Settings, options: Options) -> None:
         self._client = client
         self._options = options
-        self._draining, self._quitting = threading.Event(), threading.Event()
-        self._instance = os.urandom(8).hex()
+        self._member, self._quitting = Member(client), threading.Event()
         self._attempts: dict[str, tuple[Attempt, threading.Thread | None, Bench | None]] = {}
-        token = self._when_reachable("GET", "/token")
-        if token["role"] != "worker":
-            hint = "Make one with `keyrun token create --role worker --tier shared`."
-            raise UsageError("forbidden", f"KEYRUN_TOKEN has the role {token['role']}, and not worker", hint)
+        token = self._member.token("worker", "--tier shared")
         self._is_mixed = token["tier"] == "mixed"
         self._settings, self._slot = own_folder(settings, token["id"])
         tiers = ["shared", "protected", "untrusted"] if self._is_mixed else [token["tier"]]
@@ -70,7 +61,7 @@ class Worker:
             benches[0].tools(40)  # a machine with no sandbox must not enroll, and fail every task that it is given
             enrolled = self._enroll()
             threading.Thread(target=self._pulse, args=(enrolled,), daemon=True).start()
-            while not self._draining.is_set():
+            while not self._member.draining.is_set():
                 self._start(self._claim(enrolled.worker), benches)
                 self._tidy(benches)
             _log.info("draining", extra={"tasks": len(self._attempts)})
@@ -87,9 +78,9 @@ class Worker:
             self._slot.release()
 
     def _stop(self) -> None:
-        if self._draining.is_set():
+        if self._member.draining.is_set():
             self._quit()
-        self._draining.set()
+        self._member.draining.set()
 
     def _quit(self) -> None:
         self._quitting.set()
@@ -107,43 +98,23 @@ class Worker:
         return newest
 
     def _enroll(self) -> Enrolled:
-        options, machine, kinds = self._options, machine_capacity(), list(gpus_here(self._vm.gpu).values())
+        options, kinds = self._options, list(gpus_here(self._vm.gpu).values())
         gpu, gpus = (kinds[0], kinds.count(kinds[0])) if kinds else ("", 0)
-        if (options.gpus or 0) > gpus:
-            raise UsageError("usage", f"--gpus is {options.gpus}, and this machine has {gpus}", "See `nvidia-smi`.")
-        size = Size(
-            options.cpus or machine.cpus,
-            options.memory or machine.memory,
-            gpus if options.gpus is None else options.gpus,
-        )
+        size = offered(options.cpus, options.memory, options.gpus, gpus)
         about = {"name": options.name or os.uname().nodename, "platform": host_platform(), "host": os.uname().nodename}
         keys = {tier: signer.public_key.hex() for tier, signer in self._signers.items()}
-        body = about | size._asdict() | {"keys": keys, "runs_open": options.runs_open, "instance": self._instance}
+        body = (
+            about | size._asdict() | {"keys": keys, "runs_open": options.runs_open, "instance": self._member.instance}
+        )
         body |= {"isolation": self._settings.isolation or "namespaces", "is_canary": options.is_canary}
         body |= {"gpu": gpu, "passes_gpus": bool(self._vm.gpu)}
-        enrolled = revive(Enrolled, self._when_reachable("POST", "/workers", json=body))
+        enrolled = revive(Enrolled, self._member.call("POST", "/workers", json=body))
         _log.info("enrolled", extra={"worker": enrolled.worker, "tiers": list(keys), **size._asdict()})
         return enrolled
 
-    def _when_reachable(self, method: str, path: str, **body: Any) -> Any:
-        tries = itertools.count()
-        while True:
-            try:
-                return self._client.call(method, path, **body)
-            except Unreachable as error:
-                if next(tries) % 30 == 0:
-                    _log.warning(f"{error.message}; trying again")
-                if self._draining.wait(1):
-                    raise
-
     def _claim(self, worker: str) -> Assignment | None:
-        with suppress(Unreachable):  # only once it is draining
-            asked = {"instance": self._instance, "wait_s": _CLAIM_WAIT_S}
-            claimed = revive(Claimed, self._when_reachable("POST", f"/workers/{worker}/claim", json=asked))
-            if claimed.is_draining:
-                self._draining.set()
-            return claimed.assignment
-        return None
+        claimed = self._member.claim(f"/workers/{worker}")
+        return revive(Claimed, claimed).assignment if claimed else None
 
     def _start(self, assignment: Assignment | None, benches: list[Bench]) -> None:
         if assignment is None:
@@ -181,8 +152,8 @@ class Worker:
             time.sleep(_PULSE_S)
             attempts = {lease: each[0] for lease, each in list(self._attempts.items())}
             with suppress(KeyrunError):
-                if self._draining.is_set() and not has_said_so:
-                    has_said_so = bool(self._client.post(f"{path}/drain", instance=self._instance))
+                if self._member.draining.is_set() and not has_said_so:
+                    has_said_so = bool(self._client.post(f"{path}/drain", instance=self._member.instance))
                 if time.monotonic() > due:
                     for lease in self._beat(path, list(attempts)):
                         attempts[lease].cancel.set()
@@ -204,21 +175,4 @@ class Worker:
 
 def work(client: Client, settings: Settings, options: Options) -> int:
     """Returns the exit status."""
-    log_as_json()
-    try:
-        Worker(client, settings, options).run()
-    except KeyrunError as error:
-        _log.error(f"the worker has stopped: {error.message}", extra={"code": error.code, "hint": error.hint})
-        return error.exit_status
-    return 0
-
-
-def own_folder(settings: Settings, token_id: str) -> tuple[Settings, FileLock]:
-    """Each token has its own keys and caches, and so has each of several processes that share one."""
-    make_state_folder(settings.home)
-    for number in itertools.count(1):
-        folder = os.path.join(settings.home, "workers", f"{os.path.basename(token_id)}-{number}")
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        if slot := FileLock.try_take(folder + ".lock"):
-            return settings._replace(home=folder), slot
-    raise AssertionError
+    return exit_status_of("worker", lambda: Worker(client, settings, options).run())

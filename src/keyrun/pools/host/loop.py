@@ -1,14 +1,13 @@
 """`keyrun pool host`: enroll, start the runners that the server orders, keep in touch, and drain."""
 
-import itertools
 import logging
 import os
 import signal
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
-from typing import Any, NamedTuple
+from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 import psutil
 
@@ -20,17 +19,15 @@ from keyrun.model.results import Isolation
 from keyrun.pools.host.outfitting import Site
 from keyrun.pools.host.turn import Turn
 from keyrun.pools.messages import Beat, Claimed, Condition, Enrolled, Order
-from keyrun.remote.client import Client, Unreachable
-from keyrun.sandbox.capacity import machine_capacity
+from keyrun.remote.client import Client
 from keyrun.sandbox.vm.settings import read_vm_settings
 from keyrun.store.settings import Settings
 from keyrun.store.store import Store
 from keyrun.toolchains.host import host_platform
 from keyrun.worker.guests import Guests
-from keyrun.worker.logs import Logged, log_as_json
-from keyrun.worker.loop import own_folder
+from keyrun.worker.joining import Member, exit_status_of, offered, own_folder
+from keyrun.worker.logs import Logged
 
-_CLAIM_WAIT_S = 20
 _PULSE_S = 0.1
 _LEAST_FREE = 0.05
 """Of its memory. With less, an overcommitted host starts nothing."""
@@ -50,8 +47,7 @@ class Options(NamedTuple):
 class Host:
     def __init__(self, client: Client, options: Options) -> None:
         self._client, self._options = client, options
-        self._draining, self._quitting = threading.Event(), threading.Event()
-        self._instance = os.urandom(8).hex()
+        self._member, self._quitting = Member(client), threading.Event()
         self._turns: dict[str, tuple[Turn, threading.Thread]] = {}
         self._isolation: Isolation | None = None
         self._has_image = False
@@ -60,11 +56,10 @@ class Host:
     def run(self, settings: Settings) -> None:
         """The first signal lets running jobs end. The second stops them, and they are run again."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: self._quit() if self._draining.is_set() else self._draining.set())
-        token = self._when_reachable("GET", "/token")
-        if token["role"] != "pool":
-            hint = "Make one with `keyrun token create --role pool --pool NAME`."
-            raise UsageError("forbidden", f"KEYRUN_TOKEN has the role {token['role']}, and not pool", hint)
+            signal.signal(
+                number, lambda *_: self._quit() if self._member.draining.is_set() else self._member.draining.set()
+            )
+        token = self._member.token("pool", "--pool NAME")
         with ExitStack() as cleanup:
             settings, slot = own_folder(settings, token["id"])
             cleanup.callback(slot.release)
@@ -72,7 +67,7 @@ class Host:
             enrolled = self._enroll(site)
             threading.Thread(target=self._keep_in_touch, args=(enrolled,), name="heartbeat", daemon=True).start()
             try:
-                while not self._draining.is_set():
+                while not self._member.draining.is_set():
                     self._start(site, self._claim(enrolled.host))
                     site.store.keep_within_bound()
                 _log.info("draining", extra={"runners": len(self._turns)})
@@ -99,38 +94,19 @@ class Host:
         return Site(store, sandboxes, vm, self._options.mounts, warm_disks)
 
     def _enroll(self, site: Site) -> Enrolled:
-        options, machine, gpus = self._options, machine_capacity(), len(gpus_here(site.vm.gpu))
-        if (options.gpus or 0) > gpus:
-            raise UsageError("usage", f"--gpus is {options.gpus}, and this machine has {gpus}", "See `nvidia-smi`.")
-        size = {"cpus": options.cpus or machine.cpus, "memory": options.memory or machine.memory}
-        size["gpus"] = gpus if options.gpus is None else options.gpus
+        options = self._options
+        size = offered(options.cpus, options.memory, options.gpus, len(gpus_here(site.vm.gpu)))._asdict()
         identity = f"{os.uname().nodename} {options.name} {os.path.basename(site.store.settings.home)}"
         about = {"name": options.name or os.uname().nodename, "platform": host_platform(), "identity": identity[-250:]}
         enrolled = revive(
-            Enrolled, self._when_reachable("POST", "/pool-hosts", json=about | size | {"instance": self._instance})
+            Enrolled, self._member.call("POST", "/pool-hosts", json=about | size | {"instance": self._member.instance})
         )
         _log.info("enrolled", extra={"host": enrolled.host, "pool": enrolled.pool, **size})
         return enrolled
 
-    def _when_reachable(self, method: str, path: str, **body: Any) -> Any:
-        tries = itertools.count()
-        while True:
-            try:
-                return self._client.call(method, path, **body)
-            except Unreachable as error:
-                if next(tries) % 30 == 0:
-                    _log.warning(f"{error.message}; trying again")
-                if self._draining.wait(1):
-                    raise
-
     def _claim(self, host: str) -> Order | None:
-        with suppress(Unreachable):  # only once it is draining
-            asked = {"instance": self._instance, "wait_s": _CLAIM_WAIT_S}
-            claimed = revive(Claimed, self._when_reachable("POST", f"/pool-hosts/{host}/claim", json=asked))
-            if claimed.is_draining:
-                self._draining.set()
-            return claimed.order
-        return None
+        claimed = self._member.claim(f"/pool-hosts/{host}")
+        return revive(Claimed, claimed).order if claimed else None
 
     def _start(self, site: Site, order: Order | None) -> None:
         if order is None:
@@ -147,7 +123,7 @@ class Host:
         thread.start()
 
     def _quit(self) -> None:
-        self._draining.set()
+        self._member.draining.set()
         self._quitting.set()
         for turn, _ in list(self._turns.values()):
             turn.stop("lost", "its host was stopped")
@@ -158,7 +134,7 @@ class Host:
             turns = {runner: each[0] for runner, each in list(self._turns.items())}
             for turn in turns.values():
                 turn.check()
-            news = self._condition(), self._draining.is_set()
+            news = self._condition(), self._member.draining.is_set()
             if time.monotonic() > due or news != said:
                 due, said = time.monotonic() + enrolled.heartbeat_s, news
                 self._beat(enrolled.host, turns, *news)
@@ -166,7 +142,7 @@ class Host:
 
     def _beat(self, host: str, turns: dict[str, Turn], condition: Condition, is_draining: bool) -> None:
         said = {
-            "instance": self._instance,
+            "instance": self._member.instance,
             "runners": list(turns),
             "condition": plain(condition),
             "is_draining": is_draining,
@@ -200,10 +176,4 @@ class Host:
 
 def host(client: Client, settings: Settings, options: Options) -> int:
     """Returns the exit status."""
-    log_as_json()
-    try:
-        Host(client, options).run(settings)
-    except KeyrunError as error:
-        _log.error(f"the host has stopped: {error.message}", extra={"code": error.code, "hint": error.hint})
-        return error.exit_status
-    return 0
+    return exit_status_of("host", lambda: Host(client, options).run(settings))
