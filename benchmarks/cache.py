@@ -1,6 +1,6 @@
 """Measures the cache beside nginx and turborepo-remote-cache, in one run, and prints the table of docs/performance.md.
 
-    .venv/bin/python benchmarks/cache.py --peer PATH [--only reads,memory,scale]
+    .venv/bin/python -m benchmarks.cache --peer PATH [--only reads,memory,scale]
 
 It needs nginx and wrk. PATH is the program of the npm package turborepo-remote-cache. Rates are per second of the
 server's processor time, since wrk shares the machine. keyrun checks a token, and records each restore.
@@ -23,8 +23,9 @@ from typing import NamedTuple
 
 import httpx
 import psutil
-from engine import KEYRUN, expect, row
-from server import Server, serving
+
+from benchmarks.engine import KEYRUN, expect, row
+from benchmarks.server import Server, serving
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SMALL_ENTRIES = 1000

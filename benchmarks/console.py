@@ -1,6 +1,6 @@
 """Times the console's pages beside the API, in one run, and prints the tables of docs/performance.md.
 
-.venv/bin/python benchmarks/console.py [--only run,log]
+.venv/bin/python -m benchmarks.console [--only run,log]
 """
 
 import argparse
@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine import GENERATOR, Bench, expect, row
-from server import Server, git, serving
+from benchmarks.engine import GENERATOR, Bench, expect, row
+from benchmarks.server import Server, git, serving
 
 LOG_MIB = 100
 
