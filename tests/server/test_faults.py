@@ -1,7 +1,9 @@
 """Servers and workers that die or stop in the middle of a run."""
 
 import hashlib
+import os
 import signal
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from keyrun.ci.rows import CHANGES
 from keyrun.ci.wakes import Wakes
 from keyrun.store.locks import FileLock
+from tests.support.github_site import OnGitHub
 from tests.support.repo import wait_until
 from tests.support.site import Site, held
 
@@ -153,6 +156,80 @@ def test_outputs_that_the_server_has_lost_are_made_again(single, tmp_path, damag
         damage(copy)
     run = project.verdict(project.push("main", {"n": "2"}))
     assert (run["status"], run.ran) == ("PASSED", {"gen", "a", "b", "c"})
+
+
+def test_a_lost_blob_that_a_task_makes_again_is_sent_again(single, tmp_path):
+    starlark = f'task(name = "t", run = "echo {tmp_path} > out", inputs = ["n"], outputs = ["out"])'
+    project = single.project(tmp_path, starlark, {"n": "1"}).watch()
+    listing = project.verdict().task("t")["outputs"]
+    (copy,) = single.servers[0].home.glob(f"server/blobs/*/{listing}")
+    copy.unlink()
+    assert project.verdict(project.push("main", {"n": "2"})).each("verdict") == {"t": "passed"}
+    assert copy.exists()
+
+
+def test_a_servers_damaged_copy_gives_way_to_the_buckets(scaled, tmp_path):
+    starlark = f'task(name = "t", run = "printf {tmp_path} > out", outputs = ["out"])'
+    run = scaled.project(tmp_path, starlark).watch().verdict()
+    digest = hashlib.sha256(str(tmp_path).encode()).hexdigest()
+    (copy,) = (copy for server in scaled.servers for copy in server.home.glob(f"server/blobs/*/{digest}"))
+    copy.write_text("rot")
+    for _ in scaled.servers:
+        assert scaled.request("POST", f"/runs/{run['run']}/blobs", json={"digests": [digest]}).text.endswith(
+            str(tmp_path)
+        )
+
+
+def test_a_post_that_is_overtaken_does_not_leave_the_forge_behind(single, hub, tmp_path):
+    on, answer = OnGitHub(single, hub, tmp_path), hub.answer
+    is_held, is_overtaken, has_landed = threading.Event(), threading.Event(), threading.Event()
+
+    def late(method, target, headers, data):
+        if b'"keyrun/verdict"' not in data or is_held.is_set():
+            return answer(method, target, headers, data)
+        is_held.set()
+        is_overtaken.wait(60)
+        try:
+            return answer(method, target, headers, data)
+        finally:
+            has_landed.set()
+
+    hub.answer = late
+    commit, _ = on.open("work", {"t.sh": held(tmp_path)})
+    gate = on.project.gate()
+    assert is_held.wait(60)
+    with single.records() as db:  # as when another server takes this one for dead
+        db.execute("DELETE FROM wakes WHERE kind = 'report' AND subject = ?", (f"{on.project.name} {commit}",))
+        gate.write_text("go")
+        on.status(commit, "keyrun/verdict", "success")
+        wait_until(lambda: not db.value("SELECT 1 FROM wakes WHERE subject = ?", f"{on.project.name} {commit}"))
+    is_overtaken.set()
+    assert has_landed.wait(60)
+    on.status(commit, "keyrun/verdict", "success")
+
+
+def test_the_lock_that_a_killed_git_left_in_a_mirror_is_cleared(single, tmp_path):
+    project = single.project(tmp_path, f'task(name = "t", run = "true # {tmp_path}")').watch()
+    project.verdict()
+    refs = single.servers[0].home.glob("server/mirrors/*.git/refs/heads/main")
+    (lock,) = (ref.with_suffix(".lock") for ref in refs if ref.read_text().strip() == project.head)
+    lock.touch()
+    os.utime(lock, (0, 0))
+    assert project.verdict(project.push("main"))["status"] == "PASSED"
+
+
+def test_a_pull_request_whose_git_objects_were_lost_is_fetched_and_merged_again(single, hub, tmp_path):
+    on, home = OnGitHub(single, hub, tmp_path), single.servers[0].home
+    commit, number = on.open("work", {"t.sh": f"true # {tmp_path}"}, announce=False)
+    on.project.push("main", {"other": "1"}, start="main")
+    on.announce_pull(number)
+    run = on.project.verdict(commit, pull_request=number)
+    with single.records() as db:
+        (change,) = CHANGES.select(db, "tested = ?", run["tested_commit"])
+    for file in (f"blobs/*/{change.pack}", f"mirrors/*/objects/{change.tested[:2]}/{change.tested[2:]}"):
+        (copy,) = home.glob(f"server/{file}")
+        copy.unlink()
+    assert on.project.api("POST", "/plan", body={"repo": on.project.name, "pull_request": number})["counts"]["hit"] == 1
 
 
 def test_one_repositorys_slow_fetch_holds_no_other_up(single, tmp_path):

@@ -5,7 +5,9 @@ import re
 import time
 from base64 import b64encode
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from keyrun.ci.forges import git_login
@@ -15,9 +17,12 @@ from keyrun.model.errors import MachineError, UsageError
 from keyrun.model.ids import GitId, digest_of
 from keyrun.source.repository import GitFailed, Repository, git_environment, open_bare, run_git
 from keyrun.source.snapshot import IDENTITY
+from keyrun.store.blobs import BadBlob
 from keyrun.store.locks import FileLock
 
 _WAITING_S, _LISTING_S, _PUSHING_S, _FETCHING_S = 1, 60, 600, 3600
+_STALE_LOCK_S = 10
+"""A killed server's git may live on, and holds a lock for a moment."""
 _MAX_BRANCH_NAME = 250
 _COMMITS_READ = 500
 _SETTINGS = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": "60", "gc.auto": "0", "maintenance.auto": "false"}
@@ -104,7 +109,14 @@ class Mirror:
             return
         self.fetch_branches()
         if change.pack:
-            self.unpack(self._hub.blobs.read(change.pack))
+            try:
+                self.unpack(self._hub.blobs.read(change.pack))
+            except BadBlob:
+                if not (change.is_reported and change.commit_id):  # an upload has no other source
+                    raise
+                self.fetch_commit(change.commit_id, change.ref)
+                if change.kind == "pull_request" and change.base:
+                    self.merged(change.commit_id, change.base)
         if not self.has(change.tested, change.base):
             message = f"{self._repo.name} no longer has the commit {change.tested}"
             raise MachineError("commit_gone", message, "Push it again.")
@@ -192,7 +204,19 @@ class Mirror:
 
     def _fetch(self, *args: str) -> None:
         quiet = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules", "--no-auto-gc")
-        self._remote("fetch", *quiet, *args, timeout_s=_FETCHING_S)
+        try:
+            self._remote("fetch", *quiet, *args, timeout_s=_FETCHING_S)
+        except GitFailed:
+            self._clear_stale_locks()
+            raise
+
+    def _clear_stale_locks(self) -> None:
+        """A git that was killed leaves them, and no later one moves those refs. The caller has the mirror's turn."""
+        folder = Path(self.folder)
+        for lock in (*folder.glob("packed-refs.*"), *folder.glob("refs/**/*.lock")):
+            with suppress(FileNotFoundError):
+                if abs(time.time() - lock.stat().st_mtime) > _STALE_LOCK_S:
+                    lock.unlink()
 
     def _remote(self, *args: str, timeout_s: float) -> bytes:
         return run_git(args, self.folder if self._exists else "/", self.remote_environment(), timeout_s=timeout_s)
