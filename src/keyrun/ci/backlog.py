@@ -237,7 +237,9 @@ class ServedBacklog:
 
     def _collect(self) -> Iterator[Ended]:
         for (name, key), job in self._orders.finished(self._purpose).items():
-            if name not in self._misses or self._misses[name][1] != key or name in self._unplaced:
+            if name not in self._misses or self._misses[name][1] != key:
+                continue
+            if (name, key, self._purpose) not in self._orders.wants:  # placed by another server, meanwhile
                 continue
             task, outcome = self._tasks[name], job.outcome or Outcome()
             reasons = self._orders.wants[name, key, self._purpose].reasons
