@@ -13,9 +13,9 @@ _QUERIES = {
     "runs": """SELECT runs.id, runs.number, runs.commit_id, kind, base, status, error
                FROM runs JOIN changes ON changes.id = runs.change ORDER BY runs.number""",
     "tasks": "SELECT run, task, verdict, source, outputs, message, execution FROM run_tasks",
-    "leases": """SELECT leases.id, job, run, leases.task, jobs.key, ending, leases.cost, vcpu_seconds, evicted,
-                        spec::json ->> 'search' IS NOT NULL AS is_search
-                 FROM leases LEFT JOIN jobs ON jobs.id = job LEFT JOIN executions ON executions.id = execution""",
+    # Not through their jobs, which expire. A search for forgotten inputs leaves no execution, and so has no key.
+    "leases": """SELECT l.id, job, run, task, key, ending, l.cost, vcpu_seconds, evicted
+                 FROM leases l LEFT JOIN executions e ON e.worker = l.worker AND leased_at = granted_at""",
     "jobs": "SELECT id, task, state FROM jobs WHERE state != 'done'",
     "changes": "SELECT id, ref FROM changes WHERE is_current = 1 AND is_prepared = 0",
     "failing": "SELECT kind, subject FROM wakes WHERE failures > 0",
@@ -110,7 +110,7 @@ def charged_twice(seen):
     finished = [lease for lease in charged if lease["ending"] == "finished"]
     yield from (f"{job} was charged {n} times" for job, n in Counter(e["job"] for e in finished).items() if n > 1)
     # Outputs of which every copy was lost are built again, and that is paid for.
-    work = Counter((e["run"], e["task"], e["key"], e["is_search"]) for e in finished if not e["evicted"])
+    work = Counter((e["run"], e["task"], e["key"]) for e in finished if not e["evicted"])
     yield from (f"{each} was charged {n} times" for each, n in work.items() if n > 1)
     if (spent := seen.spending[0]["amount"] or 0) != (costs := sum(lease["cost"] for lease in charged)):
         yield f"the ledger has {spent}, and the leases cost {costs}"
