@@ -29,6 +29,7 @@ from keyrun.ci.invitations import first_link
 from keyrun.model.errors import MachineError
 from keyrun.pools import chores as pool_chores
 from keyrun.source.repository import git_environment, run_git
+from keyrun.store.disk import as_machine_error
 from keyrun.worker.logs import log_as_json
 
 _OLDEST_GIT = (2, 38)
@@ -48,9 +49,12 @@ def serve(home: Home, listener: socket.socket, console: Callable[[Hub], Pages]) 
         if address := hub.config.cache.grpc_listen:
             bind(address).close()  # and so does a port that is taken
         pages = console(hub)
-        home.remember_config()
-        url, server = url_of(listener), home.server_id()
-        home.remember_url(url)
+        try:
+            home.remember_config()
+            url, server = url_of(listener), home.server_id()
+            home.remember_url(url)
+        except OSError as error:
+            raise as_machine_error(error, home.folder) from None
         durable, worker = Durable(hub, chores.CHORES | pool_chores.CHORES, server), OwnWorker(hub, server, url)
         signals: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
