@@ -15,6 +15,7 @@ from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow
 from keyrun.ci.values import ServerRun, ServerRunDetail, ServerRuns
 from keyrun.ci.verified import batches
 from keyrun.ci.versions import latest, start_over
+from keyrun.db.protocol import batches as in_batches
 from keyrun.db.protocol import marks
 from keyrun.model.errors import UsageError
 from keyrun.model.results import UNFINISHED, Status, count
@@ -62,7 +63,13 @@ def list_runs(hub: Hub, caller: Caller, wanted: Filter, before: str | None, limi
 
 
 def summaries(hub: Hub, runs: Iterable[RunRow]) -> ServerRuns:
-    return ServerRuns([summary_of(run, CHANGES.get(hub.db, run.change)) for run in runs])
+    listed = list(runs)
+    changes = {
+        change.id: change
+        for ids in in_batches({run.change for run in listed})
+        for change in CHANGES.select(hub.db, f"id IN ({marks(ids)})", *ids)
+    }
+    return ServerRuns([summary_of(run, changes[run.change]) for run in listed])
 
 
 def show_run(hub: Hub, run: RunRow, *, with_hits: bool = True) -> ServerRunDetail:

@@ -48,7 +48,10 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
     by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
     since = min(by_day) * DAY_S
     for started_at, counts in courses.counts_since(among, since):
-        by_day[min(today, int(started_at // DAY_S))].update(counts, runs=int(counts["tasks"] > 0))
+        tally = by_day[min(today, int(started_at // DAY_S))]
+        tally["runs"] += counts["tasks"] > 0
+        for source in ("hit", "joined", "ran"):
+            tally[source] += counts.get(source, 0)
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():

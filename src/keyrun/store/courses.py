@@ -15,7 +15,7 @@ from keyrun.store.results import decode_column
 Shown = Literal["all", "failed", "misses", "hits"]
 
 RUNS_SEARCHED = 2000
-MISSES_READ = 20_000
+MISSES_READ = 5_000
 
 _SHOWN: dict[Shown, str] = {
     "all": "1 = 1",
