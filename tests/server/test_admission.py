@@ -109,7 +109,12 @@ def test_a_task_that_has_changed_itself_is_leased_before_one_that_only_follows(s
 def test_an_agents_push_and_the_pull_request_that_follows_it_get_one_run(hub, tmp_path):
     with Site(tmp_path / "site", await_pull_request="1h") as site:
         hosted = OnGitHub(site, hub, tmp_path)
-        project = hosted.project
+        project, main = hosted.project, hosted.project.head
+        hosted.status(main, "keyrun/merged (push)", "success")
+        project.git("push", "-q", "origin", "main:agent/a")
+        hosted.announce_push("agent/a", main)
+        with site.records() as db:
+            wait_until(lambda: db.value("SELECT 1 FROM changes WHERE branch = 'agent/a'"))
         of_agent, of_person = (project.push(name, {"t.sh": f": {name}"}, start="main") for name in ("agent/a", "b"))
         hosted.announce_push("b", of_person)
         project.verdict(of_person)
@@ -118,6 +123,7 @@ def test_an_agents_push_and_the_pull_request_that_follows_it_get_one_run(hub, tm
             hosted.status(commit, "keyrun/verdict", "success")
         assert [len(project.runs(commit)) for commit in (of_agent, of_person)] == [1, 2]
         assert set(hub.statuses(hosted.slug, of_agent)) == {"keyrun/pr", "keyrun/verdict"}
+        assert set(hub.statuses(hosted.slug, main)) == {"keyrun/merged (push)"}
 
 
 def test_an_agents_push_that_no_pull_request_follows_gets_its_own_run(single, hub, tmp_path):

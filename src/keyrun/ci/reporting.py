@@ -94,9 +94,10 @@ def _of_change(hub: Hub, change: Change) -> Iterator[tuple[str | None, _Standing
     for run in latest_runs(hub, change):
         yield run.check_name, (standing := _of_run(hub, run))
         required += [standing] if run.check_name in change.required else []
-    if not change.is_prepared and change.kind != "protected":
+    has_verdict = change.kind in ("pull_request", "merge_queue")
+    if has_verdict and not change.is_prepared:
         yield None, _Standing("queued", "Queued") if change.is_current else _Standing("canceled", "Canceled")
-    elif change.kind in ("pull_request", "merge_queue"):
+    elif has_verdict:
         worst = min(required, key=lambda each: _WORST_FIRST.index(each.state), default=_Standing("passed", ""))
         names = ", ".join(change.required)
         if worst.state == "passed" and change.awaits_approval:
