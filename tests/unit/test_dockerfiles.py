@@ -86,6 +86,7 @@ def test_a_mistake_has_its_line(text, line):
         ("*\n!d/keep", "a d/other .hidden", "d/keep d/keep/a"),
         ("[a-c]\n[^x]y\n\\*\n./p/../q", "b zy * q", "d xy p"),
         (".", "", "a"),
+        ("[\\--9]", "5", "a"),
     ],
 )
 def test_dockerignore(patterns, ignored, kept):

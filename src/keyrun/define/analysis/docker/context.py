@@ -11,7 +11,7 @@ from keyrun.define.tree import FOLDER_NAME
 from keyrun.model.files import SUBMODULE, is_within, join, parents
 
 _TOKEN = re.compile(r"\*\*/?|\\.|\[\^?(?:\\.|[^\]\\])+\]|.", re.DOTALL)
-_IN_CLASS = re.compile(r"\\.|[\[&|~]|(?<=-)-")
+_IN_CLASS = re.compile(r"\\.|[\[&|~]|(?<=-)(?<!\\-)-")
 _WILDCARD = re.compile(r"[*?\[\\]")
 
 Rules = tuple[tuple[re.Pattern[str], bool], ...]
