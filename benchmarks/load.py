@@ -135,7 +135,7 @@ def _report(replay: Replay, began: float, took: float, used: dict[str, float]) -
 
 def measure(folder: Path, generated: Path, of_agents: int, seed: int) -> None:
     folder.mkdir()
-    with postgres(folder / "postgres") as server, minio(folder / "minio") as bucket:
+    with postgres(folder / "postgres", tuning=()) as server, minio(folder / "minio") as bucket:
         database = psutil.Process(int((folder / "postgres/data/postmaster.pid").read_text().split()[0]))
         with staged(folder / "stage", generated, TIERS, database=server.new_database(), minio=bucket) as stage:
             stage.until_verified(stage.head(), 0.5)

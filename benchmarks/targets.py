@@ -28,7 +28,7 @@ PACKAGES, LAST_LAYER = 1000, range(876, 1000)
 ON_MAIN, ON_A_BRANCH, VERDICT = "keyrun/merged (push)", "keyrun/pr (push)", "keyrun/verdict"
 PEER_EVERY = 10
 """A clone and Turborepo take too long for every push."""
-PROBE = 'began=${EPOCHREALTIME:-0}; cat src/* >/dev/null; echo "probe $began ${EPOCHREALTIME:-0}"\n'
+PROBE = 'began=${EPOCHREALTIME:?}; cat src/* >/dev/null; echo "probe $began ${EPOCHREALTIME:?}"\n'
 
 
 class Targets:
@@ -149,23 +149,25 @@ class Targets:
         return self.stage.close_pull(number, branch, merges=True), landed
 
     def hits(self) -> None:
-        self.site.api("PATCH", "/repos", repo=NAME, body={"reverts": "off"})
-        checked, wrong, undo = 0, 0, {}
+        self.site.api("PATCH", "/repos", repo=NAME, body={"verified": False})
+        checked, wrong, edited, undo = 0, 0, 0, {}
         while checked < 100 * len(self.bench.rounds):
             edits = dict(self._random_edits())
             known = set(self.stage.git("ls-tree", "-r", "--name-only", "main").split())
             undone, undo = undo, {path: self.stage.read(path) if path in known else None for path in edits}
-            commit, _ = self.stage.push("main", dict(list(undone.items())[::2]) | edits)
+            edits = dict(list(undone.items())[::2]) | edits
+            commit, _ = self.stage.push("main", edits)
             run = self.stage.ended(commit, 0.5)["run"]
             hits = [task["task"] for task in self.site.api("GET", f"/runs/{run}")["tasks"] if task["source"] == "hit"]
             afresh = self._without_keyrun()
-            checked += len(hits)
+            checked, edited = checked + len(hits), edited + len(edits)
             wrong += sum(afresh[task] != self._outputs(run, task) for task in hits)
-        row(f"Wrong results among {checked:,} hits re-run after random edits", str(wrong), "", "")
+        row(f"Wrong results among {checked:,} hits re-run after {edited} random edits", str(wrong), "", "")
+        expect(wrong, 0)
 
     def _random_edits(self) -> Iterator[tuple[str, str | None]]:
         read, unique = self.stage.read, self.random.getrandbits(64)
-        for package in self.random.sample(range(250, PACKAGES), 12):
+        for package in self.random.sample(range(500, PACKAGES), 20):
             folder, file = f"packages/p{package:04d}", source(package, f"f{self.random.randrange(1, 50):03d}")
             if not self.stage.git("ls-tree", "main", file):
                 continue
@@ -179,6 +181,8 @@ class Targets:
                     {source(package, f"a{unique}"): "y = 1;\n"},
                     {f"{folder}/build.sh": f"{read(f'{folder}/build.sh')}echo {unique} >> dist/out.txt\n"},
                     {f"{folder}/test.sh": f"{read(f'{folder}/test.sh')}: {unique}\n"},
+                    {file: f"{read(file)}// FAIL_TEST\n"},
+                    {f"{folder}/test.sh": f"{read(f'{folder}/test.sh')}exit 1\n"},
                     {f"{folder}/NOTES": f"{unique}\n"},
                 ]
             ).items()

@@ -23,6 +23,7 @@ CACHE = Path(__file__).resolve().parents[2] / ".cache"
 SERVICES = CACHE / "services.json"
 PACKAGES = {"gitea": "gitea", "minio-server": "minio", "postgresql@18": "postgres", "prometheus": "prometheus"}
 START_LIMIT_S = 180
+FOR_TESTS = ("fsync=off", "shared_buffers=32MB")
 _PORTS = itertools.count(secrets.randbelow(4_000))
 
 
@@ -118,9 +119,9 @@ class Postgres:
             [*self._ordinary, *create], env=self._env, cwd=self._folder, check=True, stdout=subprocess.DEVNULL
         )
 
-    def start(self):
-        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories=", "fsync=off"]
-        settings += ["max_connections=300", "shared_buffers=32MB"]
+    def start(self, tuning=FOR_TESTS):
+        settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories="]
+        settings += ["max_connections=300", *tuning]
         command = [*self._ordinary, self.bin / "postgres", "-D", self._data, *(f"--{each}" for each in settings)]
         # SIGQUIT is its immediate shutdown, which still ends its children and frees its shared memory.
         self._running.enter_context(running(command, self._env, self._folder / "log", self.is_ready, signal.SIGQUIT))
@@ -163,11 +164,11 @@ class Postgres:
 
 
 @contextmanager
-def postgres(folder):
+def postgres(folder, tuning=FOR_TESTS):
     folder.mkdir(parents=True, exist_ok=True)
     server = Postgres(folder)
     server.create()
-    server.start()
+    server.start(tuning)
     try:
         yield server
     finally:
