@@ -342,3 +342,14 @@ def test_only_protected_runs_add_to_a_compilers_cache(single, tmp_path):
 
     assert found_by("work", "w") == found_by("other", "o") == found_by("main", "n") == ["m"]
     assert found_by("later", "l") == ["m", "n"]
+
+
+def test_an_old_failure_that_only_an_emitted_task_needs_is_still_found_at_the_base(single, tmp_path):
+    definitions = """
+        task(name = "gen", run = "cp in.txt out.star", inputs = ["in.txt"], emits = "out.star")
+        task(name = "lib", run = "false")
+        check("pr", tasks = affected(["gen", "lib"]))
+    """
+    project = single.project(tmp_path, definitions, {"in.txt": ""}).watch()
+    commit = project.push("work", {"in.txt": 'task(name = "uses", run = "true", deps = ["lib"])'})
+    assert project.verdict(commit).each("verdict")["lib"] == "pre_existing"

@@ -85,7 +85,8 @@ def _drive(hub: Hub, session: ServedSession, change: Change, run: RunRow) -> Non
             dropped = dropped_emitted_tasks(selected, run.targets)
     except Waiting:
         driver.show_progress()
-        affected[run.id] = selected.affected
+        if not any(task.recipe.emits for task in selected.tasks.values()):  # what is emitted may need any task
+            affected[run.id] = selected.affected
         return
     affected.pop(run.id, None)
     with hub.db.transaction():
