@@ -21,7 +21,7 @@ from keyrun.cache.server.tally import FLUSH_S
 from keyrun.cache.server.upkeep import DiskInFront
 from keyrun.cache.transport import Http
 from keyrun.ci import chores
-from keyrun.ci.durable import Durable
+from keyrun.ci.durable import LOOK_S, Durable
 from keyrun.ci.expiry import tidy_this_machine
 from keyrun.ci.home import Home
 from keyrun.ci.hub import Hub, database_errors
@@ -68,6 +68,7 @@ def serve(home: Home, listener: socket.socket, console: Callable[[Hub], Pages]) 
         cleanup.callback(_logging_errors, "the cache's tally", hub.cache.tally.flush)
         http = _listen(hub, pages, listener, url, cleanup)
         cleanup.callback(hub.stopping.set)
+        _repeat(hub, "the look at the queues", LOOK_S, durable.look)
         _repeat(hub, "pulse", hub.config.lease / 10, durable.pulse)
         _repeat(hub, "tidying", _TIDY_S, lambda: tidy_this_machine(hub))
         _repeat(hub, "the cache's tally", FLUSH_S, hub.cache.tally.flush)

@@ -20,10 +20,10 @@ _VERSION = "1"
 _QUEUES = {"timers": None, "sources": 8, "changes": 3, "plans": 4, "reports": 4, "culprits": 8, "audits": 4, "slow": 2}
 _QUEUES |= {"insights": 2, "merges": 4, "rechecks": 1, "notices": 4, "deliveries": 4}
 """How many of each run at once on one server. Planning is bound by the processor."""
-_UNHURRIED = ("culprits", "audits", "slow", "insights", "rechecks")
-"""Polling is most of an idle server's work. New work does not wait for it."""
-_POLL_S, _UNHURRIED_POLL_S = 0.5, 5.0
+LOOK_S, _POLL_S = 0.5, 30.0
+"""DBOS polls each queue by itself, which would be most of an idle server's work. One look serves them all."""
 _REFILL_PAUSES_S = (0.01, 0.05, 0.25, 1, 4)
+_LIGHT: dict[str, Any] = {"load_input": False, "load_output": False}
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _LONGEST_PAUSE_S = 60
 _REPAIR_EVERY_S = 10
@@ -64,8 +64,7 @@ class Durable:
         self._hub.wakes.engine = self
         DBOS.launch()
         for name, concurrency in _QUEUES.items():
-            interval_s = _UNHURRIED_POLL_S if name in _UNHURRIED else _POLL_S
-            DBOS.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=interval_s)
+            DBOS.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=_POLL_S)
 
     def stop(self) -> None:
         self._hub.stopping.set()
@@ -80,6 +79,13 @@ class Durable:
         else:
             self._db.after_commit(partial(DBOS.wake_queue, queue))
         self._client.enqueue_in_transaction(self._db.connection, options, kind, subject)
+
+    def look(self) -> None:
+        """For timers that are due, and what another server has no room for. This server's new work does not wait."""
+        free = [name for name in _QUEUES if not self._is_full(name)]
+        waiting = DBOS.list_workflows(status="ENQUEUED", queue_name=free, limit=100, **_LIGHT)
+        for name in {each.queue_name for each in waiting if each.queue_name}:
+            DBOS.wake_queue(name)
 
     def pulse(self) -> None:
         """DBOS cannot tell by itself that a server has died. So each says that it lives, and relieves the silent."""
@@ -98,8 +104,7 @@ class Durable:
     def _repair(self) -> None:
         """A wake has no workflow after a restore, or if the database failed under the one that it had."""
         rows = self._db.execute("SELECT kind, subject, priority, workflow FROM wakes")
-        light: dict[str, Any] = {"load_input": False, "load_output": False}
-        live = {each.workflow_id: each for each in DBOS.list_workflows(status=_UNFINISHED, **light)}
+        live = {each.workflow_id: each for each in DBOS.list_workflows(status=_UNFINISHED, **_LIGHT)}
         for workflow, each in live.items():
             due_in_s = (each.delay_until_epoch_ms or 0) / 1000 - time.time()
             if due_in_s > delay_of(workflow) + 1:  # a clock has been set back
@@ -109,7 +114,7 @@ class Durable:
                 with self._db.transaction():
                     if (row := self._row(kind, subject)) and row[0] == workflow:
                         self._hub.wakes.enqueue(kind, subject, priority, 0)
-        ended = DBOS.list_workflows(status=["SUCCESS", "ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"], limit=5000, **light)
+        ended = DBOS.list_workflows(status=["SUCCESS", "ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"], limit=5000, **_LIGHT)
         for batch in batches(each.workflow_id for each in ended):
             DBOS.delete_workflows(batch)
 
@@ -136,7 +141,6 @@ class Durable:
                 query = "UPDATE wakes SET failures = ? WHERE kind = ? AND subject = ?"
                 self._db.execute(query, (failures, kind, subject))
                 self._hub.wakes.enqueue(kind, subject, priority, delay_s or 0)
-        DBOS.wake_queue(self._chores[kind].queue)
 
     @contextmanager
     def _slot(self, queue: str, workflow: str) -> Iterator[None]:
