@@ -161,6 +161,12 @@ def test_a_second_server_in_one_home_is_refused(single):
     assert "is running" in Repo(single.folder, single.servers[0].env).keyrun("serve", status=2).stderr
 
 
+def test_a_token_made_in_a_home_that_has_had_no_server_comes_with_a_warning(single, tmp_path):
+    for env, is_warned in ((clean_env(tmp_path), True), (single.servers[0].env, False)):
+        made = Repo(tmp_path, env).keyrun("token", "create", "--role", "viewer")
+        assert ("KEYRUN_HOME" in made.stderr, len(made.text.split())) == (is_warned, 1)
+
+
 def test_a_command_typed_right_after_serve_waits_for_it(tmp_path):
     server = Server(tmp_path / "server", clean_env(tmp_path), {"worker": {"enabled": False}}).start()
     try:

@@ -41,6 +41,10 @@ class Home:
             raise UsageError("conflict", f"a server is running in {self.folder} already", hint)
         return lock
 
+    @property
+    def has_had_a_server(self) -> bool:
+        return os.path.exists(self.path("serve.lock"))
+
     def remember_config(self) -> None:
         """So that commands on this machine, and the next start, find the same database."""
         if self.config_path:

@@ -1,6 +1,7 @@
 """Whether a command is about this machine or a server, and asking the server."""
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from functools import wraps
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
-from keyrun.cli.output import show
+from keyrun.cli.output import show, write
 from keyrun.cli.progress import progress_for
 from keyrun.model.plain import revive
 
@@ -101,6 +102,9 @@ def here_or_there(
 
     with Hub(Home()) as hub:
         show(here(hub), as_json, render)
+    if not hub.home.has_had_a_server:
+        advice = "if you meant one that is running, set KEYRUN_HOME as it does"
+        write(sys.stderr, f"warning: no server has been started in {hub.home.folder} yet; {advice}\n")
 
 
 def connected(operation: Callable[["Session", "Client"], T]) -> Callable[["Session"], T]:
