@@ -3,6 +3,7 @@ import signal
 import subprocess
 
 import anyio
+import pytest
 from mcp import Client, StdioServerParameters
 
 from keyrun.mcp.pages import MAX_ANSWER
@@ -112,12 +113,13 @@ def test_an_error_that_ends_a_run_in_the_background_is_told(repo):
     drive(repo, steps)
 
 
-def test_an_older_client_is_served_until_an_interrupt(repo):
+@pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
+def test_an_older_client_is_served_until_an_interrupt(repo, interrupt):
     hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "old", "version": "1"}}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([*repo.command, "mcp"], cwd=repo.path, env=repo.env, text=True, **pipes) as server:
         request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello}
         print(json.dumps(request), file=server.stdin, flush=True)
         assert json.loads(server.stdout.readline())["result"]["protocolVersion"] == "2024-11-05"
-        server.send_signal(signal.SIGINT)
+        server.send_signal(interrupt)
         assert server.wait(30) == 0

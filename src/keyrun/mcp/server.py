@@ -5,9 +5,10 @@ import math
 import os
 import signal
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import anyio
 from mcp.server.mcpserver import Context
@@ -271,13 +272,8 @@ async def _follow(run: BackgroundRun, wait_s: float | None, context: Context) ->
         await anyio.sleep(_POLL_S)
 
 
-def _interrupt(*_: object) -> NoReturn:
-    raise KeyboardInterrupt
-
-
 def serve(folder: str) -> None:
-    # In place of asyncio's handler, which would wait for the next line of input.
-    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     stop_ignoring_signals()  # only the main thread can, and runs are on others
     tools = _Tools(folder)
 
@@ -290,6 +286,7 @@ def serve(folder: str) -> None:
     server.add_tool(tools.ci_draft, annotations=ToolAnnotations(read_only_hint=True, destructive_hint=False))
     try:
         with suppress(KeyboardInterrupt):
-            server.run()
+            # On this thread, an interrupted event loop would wait for the next line of input.
+            ThreadPoolExecutor(1).submit(server.run).result()
     finally:
         tools.close()
