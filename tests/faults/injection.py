@@ -80,6 +80,7 @@ class Injector:
         self._forge_trouble, self._forge_answers = None, threading.Event()
         self._forge_answers.set()
         self._true_answer, hub.answer = hub.answer, self._answer
+        hub.posts_may_cross = True
 
     def inject(self, faults):
         """They overlap, but for two of one action on one target. Returns when all are over."""

@@ -8,6 +8,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from keyrun.ci import reporting
+from keyrun.ci.home import Home
+from keyrun.ci.hub import Hub
 from keyrun.forge import github_app, webhooks
 from keyrun.forge.api import MAX_REMEMBERED, Api
 from keyrun.forge.clients import Located, locate, open_forge
@@ -367,6 +370,31 @@ def test_a_check_run_is_updated_until_it_completes_and_shows_each_annotation_onc
     assert second != first and (run["status"], run["annotations"]) == ("in_progress", [])
     for stale in ("999999", "../pulls", second):
         assert as_app.post(hub.head, Report("d", "running", ""), stale) != stale
+
+
+def test_a_post_that_arrives_after_a_newer_one_is_put_right(hub, as_app, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEYRUN_HOME", str(tmp_path / "home"))
+    hub.posts_may_cross, answer = True, hub.answer
+
+    def post(state):
+        receipt = server.db.value("SELECT receipt FROM reports")
+        reporting._post(server, as_app, ("shop", hub.head, "c"), Report("c", state, ""), state, receipt)
+
+    def overtaken(method, *request):
+        if method == "PATCH":
+            hub.answer = answer
+            post("failed")
+        return answer(method, *request)
+
+    with Hub(Home()) as server:
+        post("running")
+        hub.answer = overtaken
+        post("passed")
+        assert hub.check_runs(SLUG, hub.head)["c"]["conclusion"] == "success"
+        assert server.db.column("SELECT digest FROM reports") == ["unknown"]
+        assert server.db.execute("SELECT kind, subject FROM wakes") == [("report", f"shop {hub.head}")]
+        post("failed")
+    assert hub.check_runs(SLUG, hub.head)["c"]["conclusion"] == "failure"
 
 
 def test_anything_that_a_task_printed_fits_a_check_run(hub, as_app):

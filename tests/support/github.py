@@ -140,6 +140,8 @@ class GitHub(ActionsApi, PullsApi, RunnersApi):
         self.before_call = lambda path: None
         """It may raise a Refusal."""
         self.is_read_only = False
+        self.posts_may_cross = False
+        """A check run can be completed between a client's look at it and its update, which GitHub then carries out."""
         self.token_life_s = 3600
         self.webhook_secret = None
         """That of the newest App."""
@@ -392,7 +394,8 @@ class GitHub(ActionsApi, PullsApi, RunnersApi):
         run, changes = found(repository.check_runs.get(number)), dict(request.body)
         if run["app_id"] != request.caller.app_id:
             raise Refusal(403, "Invalid app_id")
-        assert run["status"] != "completed" or "status" not in changes, "a completed check run keeps its conclusion"
+        if run["status"] == "completed" and "status" in changes:
+            assert self.posts_may_cross, "a completed check run keeps its conclusion"
         assert changes.get("status", "queued") in ("queued", "in_progress", "completed"), "reserved for Actions"
         output = dict(changes.pop("output", run["output"]))
         added = output.pop("annotations", [])
