@@ -47,11 +47,11 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
     today = int(time.time() // DAY_S)
     by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
     since = min(by_day) * DAY_S
-    for started_at, counts in courses.counts_since(among, since):
-        tally = by_day[min(today, int(started_at // DAY_S))]
-        tally["runs"] += counts["tasks"] > 0
+    for day, runs in courses.counts_by_day(among, since):
+        tally = by_day[min(today, day)]
+        tally["runs"] += sum(counts["tasks"] > 0 for counts in runs)
         for source in ("hit", "joined", "ran"):
-            tally[source] += counts.get(source, 0)
+            tally[source] += sum(counts.get(source, 0) for counts in runs)
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():
