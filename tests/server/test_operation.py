@@ -17,7 +17,7 @@ from tests.support.cache import Cached, Identity
 from tests.support.cache_protocols import TURBO
 from tests.support.prepare import CHECKOUT
 from tests.support.repo import KEYRUN, Repo, clean_env, wait_until
-from tests.support.site import Server, Site
+from tests.support.site import Server, Site, held
 
 BUILD = """
     task(name = "steady", run = "echo built; cp -r in out", inputs = ["in"], outputs = ["out"])
@@ -84,6 +84,22 @@ def test_logs_and_outputs_expire_and_verdicts_and_provenance_do_not(site, tmp_pa
         "steady": "ran",
         "clock": "hit",
     }
+
+
+def test_what_an_unfinished_run_stands_on_does_not_expire_however_old(site, tmp_path):
+    definitions = f"""
+        first = task(name = "first", run = "echo > out", outputs = ["out"])
+        task(name = "second", run = "{held(tmp_path)}", deps = [first])
+    """
+    project = site.project(tmp_path, definitions).watch()
+    gate = project.gate()
+    with site.records() as db:
+        db.execute("UPDATE runs SET started_at = 1 WHERE repository = ?", (project.name,))
+        db.execute("UPDATE executions SET used_at = 1 WHERE repository = ?", (project.name,))
+    assert site.api("POST", "/expire")["executions"] == 0
+    gate.write_text("go")
+    assert project.verdict()["status"] == "PASSED"
+    assert site.api("POST", "/expire")["executions"] == 1
 
 
 def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_path, postgres, minio):
