@@ -23,6 +23,7 @@ _QUEUES |= {"insights": 2, "merges": 4, "rechecks": 1, "notices": 4, "deliveries
 LOOK_S, _POLL_S = 0.5, 30.0
 """DBOS polls each queue by itself, which would be most of an idle server's work. One look serves them all."""
 _REFILL_PAUSES_S = (0.01, 0.05, 0.25, 1, 4)
+_SEEN = 100
 _LIGHT: dict[str, Any] = {"load_input": False, "load_output": False}
 _UNFINISHED = ["ENQUEUED", "DELAYED", "PENDING"]
 _LONGEST_PAUSE_S = 60
@@ -83,8 +84,8 @@ class Durable:
     def look(self) -> None:
         """For timers that are due, and what another server has no room for. This server's new work does not wait."""
         free = [name for name in _QUEUES if not self._is_full(name)]
-        waiting = DBOS.list_workflows(status="ENQUEUED", queue_name=free, limit=100, **_LIGHT)
-        for name in {each.queue_name for each in waiting if each.queue_name}:
+        waiting = DBOS.list_workflows(status="ENQUEUED", queue_name=free, limit=_SEEN, **_LIGHT)
+        for name in {each.queue_name or "" for each in waiting} if len(waiting) < _SEEN else free:
             DBOS.wake_queue(name)
 
     def pulse(self) -> None:

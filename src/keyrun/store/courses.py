@@ -113,7 +113,7 @@ class Courses:
         return [Earlier(*row) for row in self._db.execute(query, (among.value, before, task, limit))]
 
     def counts_by_day(self, among: Among, since: float) -> Iterator[tuple[int, list[dict[str, int]]]]:
-        """Each run's counts, by days since 1970. A day's are decoded at once, which halves the time."""
+        """Each run's counts, by days since 1970. A day's are decoded at once, which is quicker."""
         query = f"""SELECT started_at, counts FROM runs
                     WHERE {among.column} = ? AND started_at >= ? AND counts IS NOT NULL ORDER BY started_at"""
         for day, rows in groupby(self._db.execute(query, (among.value, since)), key=lambda row: row[0] // DAY_S):
