@@ -16,7 +16,8 @@ from tests.support.site import Project, Site
 
 STATES = Path(__file__).with_name("states")
 SECRET, ENTRY = "made up for this test", b"a cache entry"
-SETTINGS = {"keep": {"logs_days": 36_500, "outputs_days": 36_500}}
+SETTINGS = {"keep": {"logs_days": 36_500, "outputs_days": 36_500}, "audit_sample": 0}
+"""A stored server's daily chores are long overdue when it starts."""
 
 _ANYWHERE = "/FOLDER"
 _LEFT_OUT = {"sessions", "claims", "memos", "layers", "log", "url", "config-path", "keyrun.toml", "FETCH_HEAD", "hooks"}
