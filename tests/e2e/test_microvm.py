@@ -47,8 +47,7 @@ def test_a_python_suite_has_the_same_key_and_outputs_as_under_namespaces_and_its
     for name in ("pytest", "pluggy", "iniconfig", "packaging", "pygments"):
         with zipfile.ZipFile(max(WHEELS.glob(f"{name}-*.whl"))) as wheel:
             wheel.extractall(locked.path / "lib")
-    for folder in ("model", "plan"):
-        shutil.copytree(CHECKOUT / "src/keyrun" / folder, locked.path / "lib/keyrun" / folder)
+    shutil.copytree(CHECKOUT / "src/keyrun", locked.path / "lib/keyrun", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(CHECKOUT / "tests/unit/test_manifest.py", locked.path)
     locked.define(
         """
