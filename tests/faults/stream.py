@@ -3,6 +3,7 @@
 import itertools
 import random
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -37,7 +38,8 @@ class Source:
 
     def __init__(self, site, hub, folder, rng, app_secret):
         files = {"l": "l0", "r": "r0", "mood": "good"}
-        self.on = OnGitHub(site, hub, folder, oracle.DEFINITIONS, files, app_secret=app_secret)
+        own = {"README": uuid.uuid4().hex}  # the evidence is kept by commit, so no two repositories may share one
+        self.on = OnGitHub(site, hub, folder, oracle.DEFINITIONS, files | own, app_secret=app_secret)
         self.name, self._rng, self._numbers = self.on.project.name, rng, itertools.count(1)
         self.main = Push(self.name, self.on.project.head, files, None)
         self.pushes, self.open = [self.main], {}
