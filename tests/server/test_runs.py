@@ -1,6 +1,7 @@
 """Runs of a plain git remote, and the engine's commands against a server."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -353,3 +354,18 @@ def test_an_old_failure_that_only_an_emitted_task_needs_is_still_found_at_the_ba
     project = single.project(tmp_path, definitions, {"in.txt": ""}).watch()
     commit = project.push("work", {"in.txt": 'task(name = "uses", run = "true", deps = ["lib"])'})
     assert project.verdict(commit).each("verdict")["lib"] == "pre_existing"
+
+
+def test_the_hit_rate_counts_each_run_on_its_own_day(site, tmp_path):
+    project = site.project(
+        tmp_path, 'task(name = "t", run = "true")\ncheck("merged", tasks = tasks(), post_merge = True)'
+    )
+    project.watch()
+    runs = [project.verdict()["run"], *(project.verdict(project.push("main"))["run"] for _ in range(3))]
+    midnight = time.time() // 86400 * 86400 - 86400
+    with site.records() as db:
+        for run, after_s in zip(runs, (-0.001, 0, 50_000, 86_399.999), strict=True):
+            db.execute("UPDATE runs SET started_at = ? WHERE id = ?", (midnight + after_s, run))
+    days = {day["day"]: (day["runs"], day["hit"], day["ran"]) for day in project.api("GET", "/hit-rate")["days"]}
+    before, after = (time.strftime("%F", time.gmtime(at)) for at in (midnight - 1, midnight))
+    assert (days[before], days[after]) == ((1, 0, 1), (3, 3, 0))

@@ -47,11 +47,11 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
     today = int(time.time() // DAY_S)
     by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
     since = min(by_day) * DAY_S
-    for day, runs in courses.counts_by_day(among, since):
+    for day, counts, runs in courses.counts_by_day(among, since):
         tally = by_day[min(today, day)]
-        tally["runs"] += sum(counts["tasks"] > 0 for counts in runs)
+        tally["runs"] += runs * (counts["tasks"] > 0)
         for source in ("hit", "joined", "ran"):
-            tally[source] += sum(counts.get(source, 0) for counts in runs)
+            tally[source] += runs * counts.get(source, 0)
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():

@@ -1,6 +1,7 @@
 """Reading how runs went: when each task's result was made, by whom, and why it was not a hit."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,9 @@ _SHOWN: dict[Shown, str] = {
 }
 _WITH_EXECUTIONS = "run_tasks t LEFT JOIN executions e ON e.id = t.execution"
 _DURATION = "coalesce(e.duration_s, t.duration_s)"
+_NEAR_DAY = f"CAST(started_at / {DAY_S} AS INTEGER)"
+_DAY = f"{_NEAR_DAY} - CAST({_NEAR_DAY} > started_at / {DAY_S} AS INTEGER)"
+"""PostgreSQL's cast rounds to the nearest, and SQLite may be built without floor()."""
 _TELLING_FIRST = """CASE WHEN t.status = 'FAILED' THEN 0 WHEN t.source = 'hit' THEN 3 WHEN t.source IS NULL THEN 2
                     ELSE 1 END, coalesce(t.duration_s, 0) DESC, t.task"""
 
@@ -112,12 +116,12 @@ class Courses:
                     JOIN run_tasks t ON run = number AND task = ? ORDER BY number DESC LIMIT ?"""
         return [Earlier(*row) for row in self._db.execute(query, (among.value, before, task, limit))]
 
-    def counts_by_day(self, among: Among, since: float) -> Iterator[tuple[int, list[dict[str, int]]]]:
-        """Each run's counts, by days since 1970. A day's are decoded at once, which is quicker."""
-        query = f"""SELECT started_at, counts FROM runs
-                    WHERE {among.column} = ? AND started_at >= ? AND counts IS NOT NULL ORDER BY started_at"""
-        for day, rows in groupby(self._db.execute(query, (among.value, since)), key=lambda row: row[0] // DAY_S):
-            yield int(day), decode_column(f"[{','.join([counts for _, counts in rows])}]")
+    def counts_by_day(self, among: Among, since: float) -> Iterator[tuple[int, dict[str, int], int]]:
+        """A day since 1970, some counts, and how many of its runs had those."""
+        query = f"""SELECT {_DAY}, counts, count(*) FROM runs
+                    WHERE {among.column} = ? AND started_at >= ? AND counts IS NOT NULL GROUP BY 1, 2"""
+        decoded = cache(decode_column)
+        return ((day, decoded(counts), runs) for day, counts, runs in self._db.execute(query, (among.value, since)))
 
     def misses_since(self, among: Among, since: float) -> Iterator[dict[str, Miss]]:
         """Run by run, the newest first, by task."""
