@@ -1,14 +1,17 @@
 """Planning, lists and pages, before and after a site's records in PostgreSQL get ten times their history."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
 
 from benchmarks.engine import expect, row
-from benchmarks.stage import NAME, Stage, seconds, source
+from benchmarks.stage import NAME, Stage, seconds, source, until
 
-TIMES, ROUNDS = 10, 15
+TIMES, ROUNDS, WARMING = 10, 31, 3
+_RESTING_S = 30
+_UNDER_WAY = "SELECT 1 FROM wakes WHERE kind IN ('change', 'run', 'report', 'recheck', 'verify', 'judged')"
 _DAY_S = 24 * 3600
 _OWN = "{0} || '-' || copy"
 _DIGEST = "substr(encode(sha256(convert_to({0} || copy, 'UTF8')), 'hex'), 1, length({0}))"
@@ -22,11 +25,12 @@ _COLUMNS = {
     **dict.fromkeys(("ref", "branch", "checkout"), _REF),
     "number": _LOWER,
     "run_tasks.run": _LOWER,
+    "day": "{0} - copy",
     "is_current": "0",
 }
 """How a column differs in each copy. The copies are older than what they are made from, a day apart."""
 _TABLES = ("changes", "runs", "run_tasks", "jobs", "leases", "executions", "results", "blobs", "reports", "pushes")
-_TABLES += ("notices", "cluster_members", "latest_tasks")
+_TABLES += ("notices", "cluster_members", "latest_tasks", "spending", "audit_log")
 
 
 def multiply(stage: Stage) -> None:
@@ -74,9 +78,23 @@ def _probes(stage: Stage) -> dict[str, Callable[[], float]]:
 
 
 def _timed(stage: Stage) -> dict[str, float]:
+    """The probes take turns, each on a site at rest, so that none pays for the load or for another's leftovers."""
+    _come_to_rest(stage)
     stage.rows("VACUUM ANALYZE")
     stage.rows("CHECKPOINT")
-    return {label: statistics.median(probe() for _ in range(ROUNDS)) for label, probe in _probes(stage).items()}
+    os.sync()
+    time.sleep(_RESTING_S)
+    probes = _probes(stage)
+    times = {label: [] for label in probes}
+    for _ in range(WARMING + ROUNDS):
+        for label, probe in probes.items():
+            _come_to_rest(stage)
+            times[label].append(probe())
+    return {label: statistics.median(each[WARMING:]) for label, each in times.items()}
+
+
+def _come_to_rest(stage: Stage) -> None:
+    until(lambda: not stage.rows(_UNDER_WAY), 0.05)
 
 
 def measure(stage: Stage) -> None:

@@ -1,18 +1,20 @@
 """The generated monorepo on the tests' stand-in for GitHub, watched by a real site."""
 
+import json
 import math
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 
 from tests.support.github import github
 from tests.support.site import Site
 
-SLUG, NAME = "octo/mono", "mono"
+SLUG, NAME, PACKAGES = "octo/mono", "mono", 1000
 CHECKS = """
 check("pr", tasks = affected(tests()), required_on = ["main"])
 check("merged", tasks = tasks(), post_merge = True)
@@ -58,9 +60,21 @@ class Stage:
         self.git = self.repository.git
         self.git("fetch", "-q", generated, "main:main")
         self.commit("main", {".keyrun/ci.star": self.read(".keyrun/ci.star") + CHECKS})
+        self.needs = {
+            int(file.parent.name[1:]): {int(name[1:]) for name in json.loads(file.read_text())["dependencies"]}
+            for file in sorted(generated.glob("packages/*/package.json"))
+        }
         self._posted, self._seen, self._reading = {}, 0, threading.Lock()
         added = site.api("POST", "/repos", body={"name": NAME, "url": f"{forge.url}/{SLUG}.git", "token": forge.token})
         self._secret = added["webhook_secret"]
+
+    def above(self, packages: Iterable[int]) -> set[int]:
+        """The packages that are built on any of these, however indirectly."""
+        below, found = set(packages), set()
+        for package, needs in self.needs.items():  # each needs only earlier ones
+            if needs & below or needs & found:
+                found.add(package)
+        return found
 
     def read(self, path: str, rev: str = "main") -> str:
         return self.git("show", f"{rev}:{path}")
@@ -127,6 +141,11 @@ class Stage:
     def until_verified(self, commit: str, pause_s: float = 0.02) -> None:
         ref = self.remote / "refs/heads/main@verified"
         until(lambda: ref.exists() and ref.read_text().strip() == commit, pause_s)
+
+    def output_digest(self, run: str, package: int) -> str:
+        wanted = {"task": f"build:p{package:04d}", "path": f"packages/p{package:04d}/dist/out.txt"}
+        answer = self.site.request("GET", f"/runs/{run}/task/download", params=wanted)
+        return sha256(answer.raise_for_status().content).hexdigest()
 
     def rows(self, query: str, *values) -> list:
         with self.site.records() as db:

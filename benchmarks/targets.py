@@ -6,25 +6,21 @@ It needs what `scripts/test` installs, npm, and a quiet machine.
 """
 
 import argparse
-import hashlib
 import os
 import random
 import re
 import shutil
 import statistics
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from graphlib import TopologicalSorter
 from pathlib import Path
 
-from benchmarks import load
+from benchmarks import load, wrong_hits
 from benchmarks.engine import GENERATOR, Bench, expect, measure, row
-from benchmarks.stage import NAME, Stage, percentile, seconds, source, spread, staged
+from benchmarks.stage import PACKAGES, Stage, percentile, seconds, source, spread, staged
 
-PACKAGES, LAST_LAYER = 1000, range(876, 1000)
+LAST_LAYER = range(876, PACKAGES)
 ON_MAIN, ON_A_BRANCH, VERDICT = "keyrun/merged (push)", "keyrun/pr (push)", "keyrun/verdict"
 PEER_EVERY = 10
 """A clone and Turborepo take too long for every push."""
@@ -101,24 +97,42 @@ class Targets:
         row(label, spread(ours), f"A clone and Turborepo: {seconds(peer)}", f"{peer / own:.0f} times faster")
 
     def failures(self) -> None:
-        """Each push breaks one package's test, and changes its output, so that all above it runs again."""
-        reported, in_name_order = [], []
-        for number in range(len(self.bench.rounds) // 5):
-            package, branch = self.random.randrange(1, PACKAGES), f"failure-{number}"
-            commit, landed = self.stage.push(branch, {source(package): f"FAIL_TEST {time.time()}\n"})
-            expect(self.stage.posted(commit, ON_A_BRANCH), "failure")
-            reported.append(time.time() - landed)
-            query = """SELECT task, recorded_at FROM run_tasks JOIN executions ON executions.id = execution
-                       WHERE run = (SELECT number FROM runs WHERE id = ?) AND source = 'ran'"""
-            ended = dict(self.stage.rows(query, self.stage.ended(commit)["run"]))
-            failing = f"test:p{package:04d}"
-            # In name order it would have ended when as many tasks had, and been reported as much later.
-            its_turn = sorted(ended.values())[sorted(ended).index(failing)]
-            in_name_order.append(reported[-1] + its_turn - ended[failing])
-            self.stage.git("update-ref", "-d", f"refs/heads/{branch}")
-        shares = ", ".join(f"{percentile(reported, at) / percentile(in_name_order, at):.2f}" for at in (0.5, 0.9))
-        label = "First failing test reported, p50 and p90"
-        row(label, spread(reported, 0.9), f"In name order: {spread(in_name_order, 0.9)}", shares)
+        """Each push changes one package's output, so that all above it runs again, and breaks one test."""
+        rounds = range(len(self.bench.rounds) // 5)
+        own = [self._failure(package := self.random.randrange(1, PACKAGES), "FAIL_TEST", package) for _ in rounds]
+        for whose, times in (("the edited package's", own), ("a dependent's", [self._snapshot() for _ in rounds])):
+            reported, in_name_order = zip(*times, strict=True)
+            shares = ", ".join(f"{percentile(reported, at) / percentile(in_name_order, at):.2f}" for at in (0.5, 0.9))
+            label = f"First failing test reported, when it is {whose}, p50 and p90"
+            row(label, spread(reported, 0.9), f"In name order: {spread(in_name_order, 0.9)}", shares)
+
+    def _snapshot(self) -> tuple[float, float]:
+        """A test that pins its package's output has never failed, so nothing points to it."""
+        edited = self.random.choice([package for package in range(1, PACKAGES) if self.stage.above([package])])
+        dependent = self.random.choice(sorted(self.stage.above([edited])))
+        run, script = self.stage.ended(self.stage.head())["run"], f"packages/p{dependent:04d}/test.sh"
+        original, digest = self.stage.read(script), self.stage.output_digest(run, dependent)
+        pinned = f"{original}sha256sum dist/out.txt | grep {digest}\n"
+        self.stage.until_verified(self.stage.push("main", {script: pinned})[0])
+        times = self._failure(edited, "x =", dependent)
+        self.stage.until_verified(self.stage.push("main", {script: original})[0])
+        return times
+
+    def _failure(self, edited: int, text: str, broken: int) -> tuple[float, float]:
+        """When it was reported, and when it would have been in name order."""
+        branch, failing = f"failure-{time.time_ns()}", f"test:p{broken:04d}"
+        commit, landed = self.stage.push(branch, {source(edited): f"{text} {time.time()}\n"})
+        expect(self.stage.posted(commit, ON_A_BRANCH), "failure")
+        reported, run = time.time() - landed, self.stage.ended(commit)["run"]
+        query = """SELECT task, recorded_at, status FROM run_tasks JOIN executions ON executions.id = execution
+                   WHERE run = (SELECT number FROM runs WHERE id = ?) AND source = 'ran'"""
+        rows = self.stage.rows(query, run)
+        expect([task for task, _, status in rows if status == "FAILED"], [failing])
+        self.stage.git("update-ref", "-d", f"refs/heads/{branch}")
+        # In name order it would have ended when as many tasks had, and been reported as much later.
+        ended = {task: at for task, at, _ in rows}
+        its_turn = sorted(ended.values())[sorted(ended).index(failing)]
+        return reported, reported + its_turn - ended[failing]
 
     def merges(self) -> None:
         beyond = []
@@ -149,73 +163,7 @@ class Targets:
         return self.stage.close_pull(number, branch, merges=True), landed
 
     def hits(self) -> None:
-        self.site.api("PATCH", "/repos", repo=NAME, body={"verified": False})
-        checked, wrong, edited, undo = 0, 0, 0, {}
-        while checked < 100 * len(self.bench.rounds):
-            edits = dict(self._random_edits())
-            known = set(self.stage.git("ls-tree", "-r", "--name-only", "main").split())
-            undone, undo = undo, {path: self.stage.read(path) if path in known else None for path in edits}
-            edits = dict(list(undone.items())[::2]) | edits
-            commit, _ = self.stage.push("main", edits)
-            run = self.stage.ended(commit, 0.5)["run"]
-            hits = [task["task"] for task in self.site.api("GET", f"/runs/{run}")["tasks"] if task["source"] == "hit"]
-            afresh = self._without_keyrun()
-            checked, edited = checked + len(hits), edited + len(edits)
-            wrong += sum(afresh[task] != self._outputs(run, task) for task in hits)
-        row(f"Wrong results among {checked:,} hits re-run after {edited} random edits", str(wrong), "", "")
-        expect(wrong, 0)
-
-    def _random_edits(self) -> Iterator[tuple[str, str | None]]:
-        read, unique = self.stage.read, self.random.getrandbits(64)
-        for package in self.random.sample(range(500, PACKAGES), 20):
-            folder, file = f"packages/p{package:04d}", source(package, f"f{self.random.randrange(1, 50):03d}")
-            if not self.stage.git("ls-tree", "main", file):
-                continue
-            yield from self.random.choice(
-                [
-                    {file: f"{read(file)}// {unique}\n"},
-                    {file: f"{read(file)}x = {unique};\n"},
-                    {file: read(file).replace("v1 ", "w1 ")},
-                    {file: None},
-                    {file: None, source(package, f"z{unique}"): read(file)},
-                    {source(package, f"a{unique}"): "y = 1;\n"},
-                    {f"{folder}/build.sh": f"{read(f'{folder}/build.sh')}echo {unique} >> dist/out.txt\n"},
-                    {f"{folder}/test.sh": f"{read(f'{folder}/test.sh')}: {unique}\n"},
-                    {file: f"{read(file)}// FAIL_TEST\n"},
-                    {f"{folder}/test.sh": f"{read(f'{folder}/test.sh')}exit 1\n"},
-                    {f"{folder}/NOTES": f"{unique}\n"},
-                ]
-            ).items()
-
-    def _without_keyrun(self) -> dict[str, list[str] | None]:
-        """Runs every script in a plain clone. By task: the digests of what it wrote, or None if it failed."""
-        clone, found = self.bench.work / "plain", {}
-        self.stage.clone("main", clone)
-        needs = {
-            folder.name: re.findall(r'"(p\d{4})": "\*"', (folder / "package.json").read_text())
-            for folder in (clone / "packages").iterdir()
-        }
-        for package in TopologicalSorter(needs).static_order():
-            folder = clone / "packages" / package
-            for verb in ("build", "test"):
-                failed = subprocess.run(["sh", f"{verb}.sh"], cwd=folder, capture_output=True).returncode
-                written = [folder / "dist/out.txt"] * (verb == "build")
-                found[f"{verb}:{package}"] = None if failed else [_sha256(file.read_bytes()) for file in written]
-        shutil.rmtree(clone)
-        return found
-
-    def _outputs(self, run: str, task: str) -> list[str]:
-        verb, package = task.split(":")
-        if verb == "test":
-            return []
-        wanted = {"task": task, "path": f"packages/{package}/dist/out.txt"}
-        return [
-            _sha256(self.site.request("GET", f"/runs/{run}/task/download", params=wanted).raise_for_status().content)
-        ]
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+        wrong_hits.measure(self.stage, self.bench.work / "plain", self.random, 100 * len(self.bench.rounds))
 
 
 def main() -> None:
