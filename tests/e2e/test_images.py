@@ -241,3 +241,10 @@ def test_only_what_is_sure_to_build_is_in_a_bare_run(locked):
 
     error = repo.write({"Dockerfile": "# one\nFROM scratch\nRUN a \\\n  b\nCOPY alone\n"}).error("plan")
     assert (error["path"], error["line"]) == ("Dockerfile", 5)
+
+
+def test_a_folder_nested_too_deeply_is_refused_also_when_the_definitions_are_cached(repo):
+    starlark = 'task(name = "t", run = "true")\ndiscover(only = ["docker"])'
+    repo.define(starlark, {"Dockerfile": "FROM scratch\nCOPY . /\n"}).plan("t")
+    repo.write({"d/" * 400 + "file": ""})
+    assert repo.error("plan", "t")["code"] == "limit"

@@ -21,6 +21,7 @@ SETTINGS = {
     "poll_forge": "1h",
     "poll_proposals": "500ms",
     "await_pull_request": "10ms",
+    "read_forks": "2s",
     "lease": "8s",
     "requests": {"per_token": "100000/second", "per_address": "100000/second"},
     "vm": {"required": [], "keys": [BUILDER.public_key.hex()]},

@@ -134,6 +134,7 @@ class Config(_Section):
     poll_git: Seconds = 2
     poll_forge: Seconds = 30
     poll_proposals: Seconds = 15
+    read_forks: Seconds = 60
     await_pull_request: Seconds = 10
     sync_actions: Seconds = 600
     lease: Seconds = 20

@@ -101,9 +101,10 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
         change = change._replace(pack=holdings.keep(hub, repo.name, mirror.pack(change.tested, target)))
 
     with open_session(hub, repo, change) as session:
+        session.trusted.add(target)
         at_target = _definitions(session, target)
         files_read = set(session.loader.files_read) if at_target else set()
-        own = None if conflict else _definitions(session, change.tested)
+        own, limits_met = _own_definitions(session, change.tested)
         required = required_checks(at_target, change.target or "")
         # Its own checks must not take the place of the one that a target without any has.
         is_implied = change.kind != "branch" and at_target is not None and not at_target.checks
@@ -112,7 +113,7 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
             if change.base:
                 at_base = at_target if change.base == target else _definitions(session, change.base)
                 paths = mirror.differing(change.base, change.tested)
-                found = definition_changes(paths, files_read, at_base, own, required)
+                found = definition_changes(paths, files_read, at_base, own, required) + limits_met
             change = change._replace(definitions_changed=tuple(found))
     checks = _checks(change, own, at_target, required)
     if is_implied or (change.awaits_approval and not checks):
@@ -139,6 +140,14 @@ def _definitions(session: Session, commit: GitId | None) -> Definitions | None:
     with suppress(DefinitionError):
         return Project.at(session, commit).definitions if commit else None
     return None
+
+
+def _own_definitions(session: Session, commit: GitId | None) -> tuple[Definitions | None, list[str]]:
+    """Those that run into a limit now may just keep within it in the run, and nobody has seen what they drop."""
+    try:
+        return Project.at(session, commit).definitions if commit else None, []
+    except DefinitionError as error:
+        return None, [error.message] * (error.code == "limit")
 
 
 def _attributed(hub: Hub, repo: Repo, mirror: Mirror, change: Change, head: GitId, target: GitId | None) -> Change:

@@ -90,6 +90,7 @@ def _is_stale(
         return not _conflicts_now(mirror, change)
     with open_session(hub, repo, change) as session:
         session.loader.keeps = False
+        session.trusted.add(head)
         targets, was_broken = (
             tuple(targets_of(hub, change)),
             any(run.error and run.error.exit_status == 2 for run in runs),

@@ -2,9 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from keyrun.ci.backlog import Orders, ServedBacklog, ServedTrials
 from keyrun.ci.hub import Hub
@@ -12,6 +12,7 @@ from keyrun.ci.large_files import large_file
 from keyrun.ci.mirror import Mirror, opened
 from keyrun.ci.rows import REPOS, RUNS, WORKERS, Change, Repo, RunRow
 from keyrun.ci.shared_work import shared_work
+from keyrun.define.apart import Apart
 from keyrun.define.load import Loader
 from keyrun.define.tree import Surroundings
 from keyrun.local.backlog import Backlog
@@ -53,6 +54,9 @@ class ServedSession(Session):
         self._change = change
         self._run = run
         self._host_tools = dict(run.host_tools or {}) if run else {}
+        self._apart = Apart(folder, hub.config.read_forks) if change.tier == "untrusted" else None
+        self.trusted = {change.base}
+        """The repository's own commits. If a fork's limits broke their definitions, nothing would be required of it."""
         self.checkout = change.checkout
         self.clone = history_name(change.origin)
         self.lender = None
@@ -76,7 +80,7 @@ class ServedSession(Session):
     @cached_property
     def surroundings(self) -> Surroundings:
         own = self.objects, self.sources, self.store.settings.cache, self.loader.memory
-        return Surroundings(*own, tuple(self._hub.config.rule_libraries))
+        return Surroundings(*own, tuple(self._hub.config.rule_libraries), self._apart_for)
 
     @cached_property
     def target_checkout(self) -> str:
@@ -119,6 +123,18 @@ class ServedSession(Session):
 
     def open_trials(self) -> Trials:
         return ServedTrials(self.orders)
+
+    def close(self) -> None:
+        super().close()
+        if self._apart:
+            self._apart.close()
+
+    def _apart_for(self, root: GitId) -> Apart | None:
+        return self._apart if self._apart and root not in map(self._tree_of, filter(None, self.trusted)) else None
+
+    @cached_property
+    def _tree_of(self) -> Callable[[GitId], GitId]:
+        return cache(self.objects.tree_of)
 
     def _host_fingerprint(self, paths: tuple[str, ...]) -> Digest:
         """A run's keys must be the same whichever server looks at it next."""

@@ -11,14 +11,21 @@ import resource
 import signal
 import sys
 import time
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import starlark
 
 from keyrun.define import DISCOVERED
-from keyrun.define.limits import CPU_LIMIT_S, MAX_LOAD_DEPTH, MAX_PRINTS, MAX_TASKS, MEMORY_LIMIT, TASKS_PER_EXTRA_S
+from keyrun.define.limits import (
+    CPU_LIMIT_S,
+    MAX_LOAD_DEPTH,
+    MAX_PRINTS,
+    MAX_TASKS,
+    MEMORY_LIMIT,
+    TASKS_PER_EXTRA_S,
+    set_limit,
+)
 
 PRELUDE = "@keyrun//prelude"
 
@@ -148,7 +155,7 @@ class Interpreter:
         path, line = frames[-1] if frames else (self._loading[0], 1)  # a library may declare tasks as it loads
         self._declared.append([what, path, int(line), fields])
         if self._count % TASKS_PER_EXTRA_S == 0:
-            _limit(resource.RLIMIT_CPU, _seconds_allowed(self._count) + 1)
+            set_limit(resource.RLIMIT_CPU, _seconds_allowed(self._count) + 1)
         if len(self._declared) >= _BATCH:
             self.flush()
 
@@ -162,17 +169,12 @@ def _seconds_allowed(tasks: int) -> int:
     return CPU_LIMIT_S + tasks // TASKS_PER_EXTRA_S
 
 
-def _limit(limit: int, value: int) -> None:
-    with suppress(ValueError):  # a lower hard limit is already in force
-        resource.setrlimit(limit, (value, resource.getrlimit(limit)[1]))
-
-
 def main() -> None:
     # Built-in functions cannot be cancelled, and nothing else bounds memory.
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)
-    _limit(resource.RLIMIT_CPU, CPU_LIMIT_S + 1)
-    _limit(resource.RLIMIT_AS, MEMORY_LIMIT)
-    _limit(resource.RLIMIT_CORE, 0)
+    set_limit(resource.RLIMIT_CPU, CPU_LIMIT_S + 1)
+    set_limit(resource.RLIMIT_AS, MEMORY_LIMIT)
+    set_limit(resource.RLIMIT_CORE, 0)
     interpreter = Interpreter()
     try:
         for path in map(json.loads, sys.argv[1:]):

@@ -1,5 +1,8 @@
 """How much definitions may take. The figures are also in docs/limits.md."""
 
+import resource
+from contextlib import suppress
+
 CPU_LIMIT_S = 5
 TASKS_PER_EXTRA_S = 5000
 """Large graphs earn more time, so that a slow machine does not refuse what a fast one accepts."""
@@ -20,3 +23,8 @@ MAX_COMMAND_PARTS = 2500
 MAX_EMITTED_TASKS = 10_000
 """In one run, from all emitters together."""
 MAX_EMIT_DEPTH = 4
+
+
+def set_limit(limit: int, value: int) -> None:
+    with suppress(ValueError):  # a lower hard limit is already in force
+        resource.setrlimit(limit, (value, resource.getrlimit(limit)[1]))

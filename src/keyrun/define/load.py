@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keyrun.define.tree import DefinitionsTree, FileSets
+from keyrun.define.values import Invalid
 from keyrun.model.errors import DefinitionError, Location
 from keyrun.model.files import Node
 from keyrun.model.ids import Digest, canonical_json, digest_of
@@ -154,7 +155,7 @@ def _answers_hold(evaluated: Evaluated, tree: DefinitionsTree) -> bool:
             tree.answer(*question)
             if tree.answers_seen[question] != digest:
                 return False
-    except DefinitionError:
+    except (DefinitionError, Invalid):
         return False  # evaluating gives the error its place
     return True
 

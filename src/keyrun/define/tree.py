@@ -19,7 +19,9 @@ from keyrun.source.objects import Objects
 from keyrun.toolchains import lock
 
 if TYPE_CHECKING:
+    from keyrun.define.analysing import Analysed
     from keyrun.define.analysis.view import Memory, View
+    from keyrun.define.apart import Apart
     from keyrun.define.labels import Labels, Pinner
 
 FOLDER_NAME = ".keyrun"
@@ -37,6 +39,8 @@ class Surroundings(NamedTuple):
     memory: Callable[[], "Memory"]
     library_prefixes: tuple[str, ...] = ("",)
     """How the address of a rule library may start."""
+    apart: Callable[[GitId], "Apart | None"] = lambda _: None
+    """What analyses a tree that this process must not."""
 
 
 class DefinitionsTree:
@@ -81,11 +85,8 @@ class DefinitionsTree:
 
     def answer(self, question: str, about: str) -> Any:
         if question in ("inspect", "discover"):
-            try:
-                answer, self.answers_seen[question, about] = self._analyse(question, about)
-            except RecursionError:
-                hint = 'Leave the folder that has it out, with discover(exclude = ["FOLDER"]).'
-                raise Invalid("a folder, a path or a manifest's value is nested too deeply", hint, "limit") from None
+            answer, self.answers_seen[question, about], sets = self._analyse(question, about)
+            self._sets |= sets
             return answer
         if question == "read_file":
             return self.read_text(about)
@@ -153,17 +154,12 @@ class DefinitionsTree:
         advice = "Paths start at the repository's root, and ignored files are not in it."
         return did_you_mean(missing, filter(self.selector.node, nearby), advice)
 
-    def _analyse(self, question: str, about: str) -> tuple[object, Digest]:
-        if question == "inspect":
-            from keyrun.define.analysis.questions import reply
+    def _analyse(self, question: str, about: str) -> "Analysed":
+        if apart := self._surroundings.apart(self.root):
+            return apart.analyse(self.root, question, about)
+        from keyrun.define.analysing import analyse
 
-            _, plain, digest, sets = reply(self.view, about)
-            self._sets |= sets
-            return plain, digest
-        from keyrun.define.discovery.script import script
-
-        found = script(self.view, *map(tuple, json.loads(about)))
-        return found, digest_of(canonical_json(found))
+        return analyse(self.view, question, about)
 
     @cached_property
     def _labels(self) -> "Labels":

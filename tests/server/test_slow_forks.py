@@ -1,0 +1,56 @@
+"""A fork's files are read in a process with limits, and give what they would give in the server's own."""
+
+from contextlib import closing
+
+import pytest
+
+from keyrun.define.analysing import analyse
+from keyrun.define.analysis.view import Memory, View
+from keyrun.define.apart import Apart
+from keyrun.define.values import Invalid
+from keyrun.plan.inputs import Selector
+from keyrun.source.objects import Objects
+from keyrun.source.repository import Repository
+from tests.support.github_site import DEFINITIONS, GOOD, OnGitHub
+from tests.support.repo import Repo, clean_env
+
+DISCOVERING = DEFINITIONS + '    discover(only = ["docker"])\n'
+IMAGE = {"Dockerfile": "FROM scratch\nCOPY . /\n"}
+ENDLESS = {".dockerignore": "*a" * 30 + "*b\n", "a" * 200: ""}
+
+
+def test_a_fork_that_takes_for_ever_to_read_is_held_and_then_refused(single, hub, tmp_path):
+    hosted = OnGitHub(single, hub, tmp_path, DISCOVERING, GOOD | IMAGE)
+    commit, _ = hosted.open("slow", ENDLESS, fork=True)
+    held = hosted.project.reaches(commit, "HELD")
+    assert "reading this fork's files to find its tasks takes more than 2 s" in held["held"]["message"]
+    hosted.project.json("runs", "approve", held["run"])
+    run = hosted.project.verdict(commit)
+    assert (run["status"], run["error"]["code"], run["error"]["exit_status"]) == ("FAILED", "limit", 2)
+
+
+def test_a_fork_gets_the_error_that_a_branch_gets(single, hub, tmp_path):
+    hosted = OnGitHub(single, hub, tmp_path, DISCOVERING, GOOD | IMAGE)
+    opened = [hosted.open(f"{fork}", {".dockerignore": f"{fork}\n[\n"}, fork=fork) for fork in (False, True)]
+    own, forked = (hosted.project.verdict(commit, pull_request=number) for commit, number in opened)
+    assert (own["error"]["path"], own["error"]["line"]) == (".dockerignore", 2)
+    assert (forked["tier"], forked["error"]) == ("untrusted", own["error"])
+
+
+def test_each_tree_gets_its_own_answers_from_that_process_also_after_a_refusal(tmp_path):
+    repo = Repo.create(tmp_path / "repo", clean_env(tmp_path))
+    repository = Repository(str(repo.path))
+    with closing(Objects(repository, ())) as objects, closing(Apart(repository.folder, 1)) as apart:
+
+        def paths_after(files):
+            root = objects.tree_of(repo.write(files).commit())
+            for asked in (("discover", "[[], []]"), ("inspect", '["docker.rules.build", "Dockerfile", null, "", []]')):
+                found = apart.analyse(root, *asked)
+                assert found == analyse(View(Selector(objects, root), objects, Memory({})), *asked)
+            return {path for each in found.sets.values() for path in each.paths}
+
+        assert "b" in paths_after(IMAGE | {"a": "", "b": "", ".dockerignore": "a\n"})
+        assert "b" not in paths_after({".dockerignore": "b\n"})
+        with pytest.raises(Invalid, match="more than 1 s"):
+            paths_after(ENDLESS)
+        assert "b" in paths_after({".dockerignore": "a*\n"})
