@@ -76,6 +76,10 @@ class Gitea:
         headers = {"authorization": f"token {self.user(user)}"}
         return self._client.request(method, f"{self.url}/api/v1{path}", json=json, headers=headers)
 
+    def run_task(self, name):
+        """One of its own periodic tasks, which never start by themselves here."""
+        self._call("POST", f"/admin/cron/{name}", None, None, auth=("keeper", self.password))
+
     def new_repository(self, name):
         """It is private, so that fetching needs credentials. Other users must be made collaborators."""
         return self.api("POST", "/user/repos", name=name, default_branch="main", private=True)["clone_url"]

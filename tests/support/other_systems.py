@@ -84,6 +84,8 @@ class GitLab(System):
         super().__init__()
         self.requests, self.statuses, self.fetched_with = {}, [], set()
         self.pending, self.is_locked = set(), False
+        self.cars, self.retry_refusals = {}, {}
+        """By merge request, what differs from a fresh car, or None once it has left. By job, why it is refused."""
 
     def queue(self, *script, tag="keyrun-4c", ref="main", source="push", user="alice", fork=None, pipeline=None):
         number = next(self._ids)
@@ -139,11 +141,16 @@ class GitLab(System):
 
     def on_trains(self, request):
         """GET /api/v4/projects/[^/]+/merge_trains"""
-        cars = [job.id for job in self.jobs.values() if job.ref.endswith("/train")]
-        return 200, [{"id": 100 + number, "merge_request": {"iid": number}, "status": "fresh"} for number in cars]
+        return 200, [
+            {"merge_request": {"iid": job.id}, "pipeline": {"id": job.pipeline}, "status": "fresh"} | changed
+            for job in self.jobs.values()
+            if job.ref.endswith("/train") and (changed := self.cars.get(job.id, {})) is not None
+        ]
 
     def on_retry(self, request, number):
         r"""POST /api/v4/projects/[^/]+/jobs/(\d+)/retry"""
+        if int(number) in self.retry_refusals:
+            return 403, {"message": self.retry_refusals[int(number)]}
         (job := self.jobs[int(number)]).is_retried = True
         return 201, self._shown(self.queue(*job.script, tag=job.tag, ref=job.ref, pipeline=job.pipeline))
 

@@ -61,6 +61,47 @@ def test_gitea_tells_whose_code_runs_whatever_its_file_or_branch_is_called(gitea
     assert cause_of(queue, next(job for job in jobs if job.name == "forks_review")).is_fork
 
 
+def test_giteas_scheduled_run_is_no_push(gitea_server):
+    gitea, name = gitea_server, f"q{uuid.uuid4().hex[:10]}"
+    gitea.new_repository(name)
+    content = base64.b64encode(WORKFLOW.format("{push: {}, schedule: [{cron: '@every 1s'}]}", "test").encode()).decode()
+    gitea.api("POST", f"/repos/alice/{name}/contents/.gitea/workflows/ci.yml", content=content)
+    queue = open_queue("gitea", f"{gitea.url}/api/v1", f"alice/{name}", "", gitea.user("alice"))
+    events = {}
+
+    def has_both():
+        gitea.run_task("start_schedule_tasks")
+        events.update({int(job.run): cause_of(queue, job).event for job in queue.active([])})
+        return len(events) > 1
+
+    wait_until(has_both, 0.3)
+    assert sorted(events.values())[:2] == ["push", "schedule"]
+    gitea.api("DELETE", f"/repos/alice/{name}")
+
+
+@pytest.mark.parametrize(
+    ("version", "status", "newest", "lost", "outcome", "posted"),
+    [
+        ("1.25.4", "completed", "b.yml", ["7.1"], "impossible", None),
+        ("1.26.0", "completed", "b.yml", ["7.1"], "started", "jobs/7/rerun"),
+        ("1.27.0", "completed", "b.yml", ["7.1", "8.1", "9.1"], "started", "rerun-failed-jobs"),
+        ("1.27.0", "completed", "b.yml", ["7.1", "8.1"], "impossible", None),
+        ("1.27.0", "in_progress", "b.yml", ["7.1"], "later", None),
+        ("1.27.0", "completed", "a.yml", ["7.1"], "needless", None),
+        ("1.27.0", "completed", "b.yml", ["7.0"], "needless", None),
+    ],
+)
+def test_gitea_runs_only_lost_jobs_again(version, status, newest, lost, outcome, posted):
+    run = {"id": 1, "path": "a.yml@refs/heads/main", "status": status}
+    runs = {"workflow_runs": [run | {"id": 2, "path": f"{newest}@refs/heads/main"}, run]}
+    failed = {"run_id": 1, "status": "completed", "conclusion": "failure", "run_attempt": 1}
+    answers = {"version": version}, run, runs, {"jobs": [failed | {"id": each} for each in (7, 8, 9)]}, {"jobs": []}
+    with scripted(*((200, {}, answer) for answer in answers)) as server:
+        assert open_queue("gitea", server.url, "o/r", "", uuid.uuid4().hex).rerun("1", lost) == outcome
+        asked = [path for path, _, _ in server.received.queue if "rerun" in path]
+    assert asked == ([f"/repos/o/r/actions/runs/1/{posted}"] if posted else [])
+
+
 @pytest.mark.parametrize(("version", "while_queued"), [("1.26.0", 1), ("1.27.3", 2), ("1.28.0+dev-5-gabc", 2)])
 def test_a_gitea_job_keeps_its_id_when_it_starts(version, while_queued):
     job = {"id": 7, "run_id": 1, "status": "queued", "run_attempt": while_queued}
@@ -84,6 +125,37 @@ def test_gitlab_ends_a_hold_in_the_pipeline_that_shows_it():
         gitlab.is_locked = False
         queue.mark(Mark(COMMIT, [], "", "https://ci.test/"), receipt)
         assert not gitlab.pending
+
+
+@pytest.mark.parametrize(
+    ("car", "is_fork"),
+    [
+        ({}, False),
+        ({"pipeline": None, "status": "idle"}, False),
+        ({"pipeline": {"id": 1}, "status": "stale"}, False),
+        ({"status": "stale"}, True),
+        ({"pipeline": {"id": 3}}, True),
+        (None, True),
+    ],
+)
+def test_gitlabs_train_pipeline_may_keep_the_code_of_a_fork_that_left(car, is_fork):
+    with GitLab() as gitlab:
+        queue = open_queue("gitlab", f"{gitlab.url}/api/v4", gitlab.project, "", gitlab.token)
+        fork, behind = gitlab.queue(fork=True, ref="train"), gitlab.queue(fork=False, ref="train")
+        gitlab.cars = {fork.id: None, behind.id: car}
+        assert cause_of(queue, queue.job(str(behind.id), "")).is_fork == is_fork
+
+
+def test_a_job_that_gitlab_cannot_retry_does_not_stop_the_others():
+    with GitLab() as gitlab:
+        queue = open_queue("gitlab", f"{gitlab.url}/api/v4", gitlab.project, "", gitlab.token)
+        first, second = gitlab.queue(), gitlab.queue(pipeline=1)
+        first.status = second.status = "failed"
+        gitlab.retry_refusals[first.id] = "403 Forbidden - Job is not retryable"
+        with pytest.raises(ForgeError, match="not retryable"):
+            queue.rerun("1", ["1"])
+        assert queue.rerun("1", ["1", "2"]) == "started"
+        assert second.is_retried
 
 
 @pytest.fixture
@@ -116,6 +188,20 @@ def test_buildkite_is_asked_about_many_jobs_at_once(buildkite):
 def test_not_every_webhook_of_buildkites_is_a_push(buildkite, env, event):
     buildkite.queue("true", **env)
     assert cause_of(buildkite.client, *buildkite.client.active([])).event == event
+
+
+@pytest.mark.parametrize(
+    ("env", "is_fork"),
+    [
+        ({"BRANCH": "work"}, False),
+        ({"MERGE_QUEUE_BASE_BRANCH": "main"}, True),
+        ({"MERGE_QUEUE_BASE_BRANCH": "main", "SOURCE": "ui"}, True),
+        ({"BRANCH": "gh-readonly-queue/main/pr-1-a"}, True),
+    ],
+)
+def test_buildkites_merge_queue_counts_as_a_forks(buildkite, env, is_fork):
+    buildkite.queue("true", **env)
+    assert cause_of(buildkite.client, *buildkite.client.active([])).is_fork == is_fork
 
 
 def test_buildkites_stack_is_registered_again_and_its_texts_fit(buildkite):

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from keyrun.forge import fields
 from keyrun.forge.protocol import ForgeError
 from keyrun.forge.queues.catalog import CiSystem, Launch, Program, on_forge
-from keyrun.forge.queues.protocol import JobState, Registered, Seen, Trigger
+from keyrun.forge.queues.protocol import JobState, Registered, Rerun, Seen, Trigger
 from keyrun.forge.queues.systems.gitea import CONCLUSIONS, NEEDS, GiteaQueue, named
 
 _STATES: dict[str, JobState] = {"waiting": "queued", "running": "running"}
@@ -56,6 +56,9 @@ class ForgejoQueue(GiteaQueue):
 
     def registrations(self) -> Mapping[str, str]:
         return dict(self._api.numbered_pages(f"{self._path}/runners?limit=50", named, needs=NEEDS))
+
+    def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
+        return "impossible"
 
 
 def _read(body: object) -> list[Seen]:

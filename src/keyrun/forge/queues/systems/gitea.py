@@ -1,6 +1,7 @@
 """Gitea. Any idle runner that has a job's label may be given it."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from keyrun.egress.addresses import origin_of
 from keyrun.forge import fields
-from keyrun.forge.api import Api
+from keyrun.forge.api import MAX_PAGES, Api
 from keyrun.forge.credentials import Token
 from keyrun.forge.github_app import App
 from keyrun.forge.http import Refused
@@ -34,6 +35,7 @@ RUNNER_SERVICE = "/api/actions/runner.v1.RunnerService/"
 NEEDS = "write:repository, as the repository's owner"
 CONCLUSIONS: dict[str, Conclusion] = {"success": "passed", "failure": "failed", "cancelled": "canceled"}
 _STATES: dict[str, JobState] = {"queued": "queued", "in_progress": "running", "completed": "ended"}
+_ACTIONS_USER = -2
 _OF_A_PULL = re.compile(r"(.*)@(refs/pull/\d+/head|[0-9a-f]{40}|[0-9a-f]{64})")
 
 
@@ -44,6 +46,13 @@ class _Run(NamedTuple):
     commit: str
     workflow: str
     people: tuple[tuple[str, bool], ...]
+
+
+class _Listed(NamedTuple):
+    id: int
+    path: str
+    """Its workflow and ref."""
+    has_ended: bool
 
 
 class GiteaQueue(Queue):
@@ -101,7 +110,27 @@ class GiteaQueue(Queue):
     def turn_away(self, job: str, why: str) -> None: ...
 
     def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
-        return "impossible"
+        """Gitea repeats one job or all that failed, and only once the whole run has ended. From 1.27 that gives
+        every job a new number, so there is one request for a run."""
+        if self._api.get("/version", _minor_version, needs=NEEDS) < 26:
+            return "impossible"
+        path = f"{self._path}/runs/{run}"
+        # The query keeps this reader apart from that of `trigger`.
+        whole = self._api.find(f"{path}?page=1", _read_listed, needs=NEEDS)
+        if not whole or self._is_superseded(whole):
+            return "needless"
+        unpassed = [each for each in self.of_run(run) if each.conclusion != "passed"]
+        if not (still := [each for each in unpassed if each.id in jobs]):
+            return "needless"
+        if not whole.has_ended:
+            return "later"
+        if len(still) == 1:
+            self._api.write("POST", f"{path}/jobs/{still[0].id.partition('.')[0]}/rerun", None, needs=NEEDS)
+        elif any(each.conclusion == "failed" and each not in still for each in unpassed):
+            return "impossible"
+        else:
+            self._api.write("POST", f"{path}/rerun-failed-jobs", None, needs=NEEDS)
+        return "started"
 
     def mark(self, mark: Mark, earlier: str | None) -> str | None:
         return mark_on(self.forge, mark, earlier)
@@ -120,6 +149,16 @@ class GiteaQueue(Queue):
             event, ref, pull.branch if pull else "", commit, workflow, not pull or pull.is_fork, *accounts_of(*people)
         )
 
+    def _is_superseded(self, run: _Listed) -> bool:
+        """Runs are listed newest first."""
+        for page in range(1, MAX_PAGES):
+            listed = self._api.get(f"{self._path}/runs?limit=50&page={page}", _read_runs, needs=NEEDS)
+            if any(each.id > run.id and each.path == run.path for each in listed):
+                return True
+            if not listed or listed[-1].id <= run.id:
+                break
+        return False
+
     def _pull_at(self, commit: str) -> str:
         """Its ref. A fork's comes first, and one that cannot be found counts as a fork's."""
         pulls = [pull for pull in self.forge.open_pull_requests() if pull.head == commit]
@@ -133,7 +172,7 @@ class GiteaQueue(Queue):
     def _numbered(self, jobs: list[tuple[Seen, int]]) -> list[Seen]:
         """Before 1.27, an attempt is counted only once a runner has taken it."""
         is_repeated = any(job.state == "queued" and attempt for job, attempt in jobs)
-        lags = not is_repeated or self._api.get("/version", _is_before_1_27, needs=NEEDS)
+        lags = not is_repeated or self._api.get("/version", _minor_version, needs=NEEDS) < 27
         return [job._replace(id=f"{job.id}.{attempt + (lags and job.state == 'queued')}") for job, attempt in jobs]
 
 
@@ -145,14 +184,27 @@ def _read_runner(body: object) -> dict[str, str]:
     return {name: fields.name(body, f"runner.{name}") for name in ("id", "uuid", "token")}
 
 
-def _is_before_1_27(body: object) -> bool:
+def _minor_version(body: object) -> float:
+    """Any that is not 1.N counts as later than all that are."""
     version = re.match(r"1\.(\d+)", fields.text(body, "version"))
-    return bool(version and int(version[1]) < 27)
+    return int(version[1]) if version else math.inf
+
+
+def _read_listed(body: object) -> _Listed:
+    return _Listed(fields.number(body, "id"), fields.name(body, "path"), fields.text(body, "status") == "completed")
+
+
+def _read_runs(body: object) -> list[_Listed]:
+    return [_read_listed(each) for each in fields.optional(body, "workflow_runs", list) or ()]
 
 
 def _read_run(body: object) -> _Run:
     """Its path is FILE@REF, and whoever wrote the code can put "@refs/heads/" into either."""
     event, path, branch = fields.text(body, "event"), fields.name(body, "path"), fields.text(body, "head_branch")
+    # Before 1.27, a scheduled run has the event of the push that set its schedule. Only its actor differs:
+    # the Actions user, whose own pushes start nothing.
+    if event == "push" and fields.optional(body, "actor.id", int) == _ACTIONS_USER:
+        event = "schedule"
     if branch:
         ref = f"refs/heads/{branch}"
     elif of_a_pull := event.startswith("pull_request") and _OF_A_PULL.fullmatch(path):

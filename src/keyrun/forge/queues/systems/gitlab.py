@@ -53,6 +53,13 @@ class _Job(NamedTuple):
     trailers: tuple[str | None, str | None]
 
 
+class _Car(NamedTuple):
+    request: int
+    pipeline: int
+    """0 until it has one."""
+    is_stale: bool
+
+
 class GitLabQueue(Queue):
     binds = False
 
@@ -83,7 +90,7 @@ class GitLabQueue(Queue):
         ref, is_fork = f"refs/{'tags' if found.is_tag else 'heads'}/{branch}", source == "external_pull_request_event"
         if request := _MERGE_REQUEST.fullmatch(branch):
             branch, is_fork, author = self._request(int(request[1]))
-            is_fork = is_fork or (request[2] == "train" and self._trains_have_a_fork())
+            is_fork = is_fork or (request[2] == "train" and self._train_may_have_a_fork(int(request[1]), int(job.run)))
             event = "merge_group" if request[2] == "train" else "pull_request"
             ref, people = f"refs/pull/{request[1]}/merge", [author, *people]
         return Trigger(
@@ -123,18 +130,29 @@ class GitLabQueue(Queue):
     def _request(self, number: int) -> tuple[str, bool, tuple[str, bool]]:
         return self._api.get(f"{self._path}/merge_requests/{number}", _read_request, needs=_NEEDS)
 
-    def _trains_have_a_fork(self) -> bool:
-        """Each car holds the code of those before it."""
+    def _train_may_have_a_fork(self, request: int, pipeline: int) -> bool:
+        """Each car holds the code of those before it. One that has left the train is on no list, but its code
+        stays in the pipelines that were made while it was there."""
         path = f"{self._path}/merge_trains?scope=active&per_page=100"
-        numbers = self._api.pages(path, lambda body: fields.number(body, "merge_request.iid"), needs=_NEEDS)
-        return any(self._request(number)[1] for number in numbers)
+        cars = self._api.pages(path, _read_car, needs=_NEEDS)
+        own = next((car for car in cars if car.request == request), None)
+        # A pipeline exists a moment before its car names it, and a child pipeline is never named.
+        if not own or pipeline < own.pipeline or (pipeline == own.pipeline and own.is_stale):
+            return True
+        return any(self._request(car.request)[1] for car in cars)
 
     def rerun(self, run: str, jobs: Collection[str]) -> Rerun:
         still = [each for each in self.of_run(run) if each.id in jobs and each.conclusion != "passed"]
         if not still or self._is_superseded(run):
             return "needless"
+        refusals = []
         for job in still:
-            self._api.write("POST", f"{self._path}/jobs/{job.id}/retry", None, needs=_NEEDS)
+            try:
+                self._api.write("POST", f"{self._path}/jobs/{job.id}/retry", None, needs=_NEEDS)
+            except Refused as refusal:  # 403 may be about this job alone
+                refusals.append(refusal)
+        if len(refusals) == len(still):
+            raise refusals[0]
         return "started"
 
     def mark(self, mark: Mark, earlier: str | None) -> str | None:
@@ -180,6 +198,11 @@ def _user(body: object, path: str) -> tuple[str, bool]:
 def _read_request(body: object) -> tuple[str, bool, tuple[str, bool]]:
     is_fork = fields.optional(body, "source_project_id", int) != fields.number(body, "target_project_id")
     return fields.text(body, "source_branch"), is_fork, _user(body, "author")
+
+
+def _read_car(body: object) -> _Car:
+    pipeline = fields.optional(body, "pipeline.id", int) or 0
+    return _Car(fields.number(body, "merge_request.iid"), pipeline, fields.text(body, "status") == "stale")
 
 
 def _read_job(body: object) -> _Job:
