@@ -68,6 +68,7 @@ def test_a_trusted_pool_refuses_outsiders_and_an_untrusted_one_lets_them_write_n
             lambda pool=pool: pool.pull(fork=True, branch="main", label="keyrun-4c-main"),
             lambda pool=pool: pool.pull(event="pull_request_target"),
             lambda pool=pool: pool.queue(event="merge_group", branch="gh-readonly-queue/main/behind-a-fork"),
+            lambda pool=pool, own=forked: pool.queue(event="push", branch=f"gh-readonly-queue/main/pr-{own}-{sha(1)}"),
         ):
             admission = host.run(make())
             assert (admission["decision"], admission["token_class"]) == (decision, token_class)

@@ -190,20 +190,6 @@ def test_not_every_webhook_of_buildkites_is_a_push(buildkite, env, event):
     assert cause_of(buildkite.client, *buildkite.client.active([])).event == event
 
 
-@pytest.mark.parametrize(
-    ("env", "is_fork"),
-    [
-        ({"BRANCH": "work"}, False),
-        ({"MERGE_QUEUE_BASE_BRANCH": "main"}, True),
-        ({"MERGE_QUEUE_BASE_BRANCH": "main", "SOURCE": "ui"}, True),
-        ({"BRANCH": "gh-readonly-queue/main/pr-1-a"}, True),
-    ],
-)
-def test_buildkites_merge_queue_counts_as_a_forks(buildkite, env, is_fork):
-    buildkite.queue("true", **env)
-    assert cause_of(buildkite.client, *buildkite.client.active([])).is_fork == is_fork
-
-
 def test_buildkites_stack_is_registered_again_and_its_texts_fit(buildkite):
     queue, job = open_queue("buildkite", f"{buildkite.url}/v3", "app", "q" * 100, buildkite.token), buildkite.queue("")
     buildkite.queue_key = "q" * 100

@@ -39,7 +39,6 @@ _ENDINGS: dict[str, Conclusion] = {"finished": "unknown", "timed_out": "failed",
 _ENDINGS |= dict.fromkeys(("canceled", "skipped", "broken"), "canceled")
 _STATES: dict[str, JobState] = {"scheduled": "queued", "reserved": "queued"}
 _STATES |= dict.fromkeys(_ENDINGS, "ended")
-_MERGE_QUEUE = "gh-readonly-queue/"
 _UUID = re.compile(r"[0-9a-f-]{36}")
 
 
@@ -93,8 +92,6 @@ class BuildkiteQueue(Queue):
             if number not in ("", "false"):
                 theirs, ours = (split_url(said(name).lower()) for name in ("PULL_REQUEST_REPO", "REPO"))
                 event, ref, is_fork = "pull_request", f"refs/pull/{number}/merge", not theirs or theirs != ours
-            # Nothing says whose pull requests a merge queue holds. Its branch may also be built as any other is.
-            is_fork = is_fork or bool(said("MERGE_QUEUE_BASE_BRANCH")) or branch.startswith(_MERGE_QUEUE)
             people = accounts_of(*((said(f"BUILD_{who}"), False) for who in ("CREATOR", "AUTHOR", "AUTHOR_EMAIL")))
             trailers = trailers_of(fields.optional(body, "env.BUILDKITE_MESSAGE", str) or "")
             return Trigger(event, ref, branch, said("COMMIT"), self._pipeline, is_fork, *people, *trailers)

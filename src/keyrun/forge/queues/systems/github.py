@@ -99,7 +99,8 @@ class GitHubQueue(Queue):
         # The query keeps this reader's answer apart from that of the insights.
         path = f"{self._path}/actions/runs/{job.run}?exclude_pull_requests=false"
         run, people, trailers = self._api.get(path, _read_run, needs=ACTIONS)
-        is_fork = bool(run.fork) or (run.event == "merge_group" and self._queue_has_a_fork(run))
+        is_queued = run.event == "merge_group" or bool(MERGE_QUEUE.fullmatch(run.branch))  # its branch is also pushed
+        is_fork = bool(run.fork) or (is_queued and self._queue_has_a_fork(run))
         if run.event.startswith("pull_request"):
             ref = f"refs/pull/{run.pull_request or 0}/merge"
             if pull := run.pull_request and self.forge.pull_request(run.pull_request):
