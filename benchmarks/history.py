@@ -46,7 +46,7 @@ def multiply(stage: Stage) -> None:
 
 def _probes(stage: Stage) -> dict[str, Callable[[], float]]:
     site = stage.site
-    run = stage.ended(stage.head())["run"]
+    run = stage.run_of_main()
 
     def asked(path: str) -> float:
         began = time.perf_counter()

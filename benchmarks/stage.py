@@ -128,15 +128,18 @@ class Stage:
 
         return until(state, pause_s)
 
-    def run_of(self, commit: str, is_reached, pause_s: float = 0.02) -> dict:
+    def run_of(self, commit: str, is_reached, pause_s: float = 0.02, **among) -> dict:
         def found():
-            listed = self.site.api("GET", "/runs", repo=NAME, limit=3)["runs"]
+            listed = self.site.api("GET", "/runs", repo=NAME, limit=3, **among)["runs"]
             return next((run for run in listed if run["commit"] == commit and is_reached(run)), None)
 
         return until(found, pause_s)
 
     def ended(self, commit: str, pause_s: float = 0.1) -> dict:
         return self.run_of(commit, lambda run: run["status"] in ("PASSED", "FAILED"), pause_s)
+
+    def run_of_main(self) -> str:
+        return self.run_of(self.head(), lambda run: run["status"] == "PASSED", branch="main")["run"]
 
     def until_verified(self, commit: str, pause_s: float = 0.02) -> None:
         ref = self.remote / "refs/heads/main@verified"

@@ -31,6 +31,7 @@ class Targets:
     def __init__(self, bench: Bench, stage: Stage, seed: int) -> None:
         self.bench, self.stage, self.random = bench, stage, random.Random(seed)
         self.site = stage.site
+        self._broken: set[int] = set()
 
     def first_run(self) -> None:
         started, head = time.time(), self.stage.head()
@@ -108,9 +109,9 @@ class Targets:
 
     def _snapshot(self) -> tuple[float, float]:
         """A test that pins its package's output has never failed, so nothing points to it."""
-        edited = self.random.choice([package for package in range(1, PACKAGES) if self.stage.above([package])])
-        dependent = self.random.choice(sorted(self.stage.above([edited])))
-        run, script = self.stage.ended(self.stage.head())["run"], f"packages/p{dependent:04d}/test.sh"
+        edited = self.random.choice([each for each in range(1, PACKAGES) if self.stage.above([each]) - self._broken])
+        dependent = self.random.choice(sorted(self.stage.above([edited]) - self._broken))
+        run, script = self.stage.run_of_main(), f"packages/p{dependent:04d}/test.sh"
         original, digest = self.stage.read(script), self.stage.output_digest(run, dependent)
         pinned = f"{original}sha256sum dist/out.txt | grep {digest}\n"
         self.stage.until_verified(self.stage.push("main", {script: pinned})[0])
@@ -120,6 +121,7 @@ class Targets:
 
     def _failure(self, edited: int, text: str, broken: int) -> tuple[float, float]:
         """When it was reported, and when it would have been in name order."""
+        self._broken.add(broken)
         branch, failing = f"failure-{time.time_ns()}", f"test:p{broken:04d}"
         commit, landed = self.stage.push(branch, {source(edited): f"{text} {time.time()}\n"})
         expect(self.stage.posted(commit, ON_A_BRANCH), "failure")

@@ -15,24 +15,25 @@ from benchmarks.stage import NAME, PACKAGES, Stage, source
 def measure(stage: Stage, clone: Path, chance: random.Random, wanted: int) -> None:
     """A hit counts only once its package, or one that it is built on, has been edited: no other could be wrong."""
     stage.site.api("PATCH", "/repos", repo=NAME, body={"verified": False})
-    checked, just_reached, wrong, edited, undo, reached = 0, 0, 0, 0, {}, set()
+    checked, just_reached, wrong, edited, undo, reached, keys = 0, 0, 0, 0, {}, set(), set()
     while checked < wanted:
         edits = dict(_random_edits(stage, chance))
         known = set(stage.git("ls-tree", "-r", "--name-only", "main").split())
         undone, undo = undo, {path: stage.read(path) if path in known else None for path in edits}
         edits = dict(list(undone.items())[::2]) | edits
-        touched = {_package(path.split("/")[1]) for path in edits}
+        touched = {_package(path.split("/")[1]) for path in edits if not path.endswith("NOTES")}
         touched |= stage.above(touched)
         reached |= touched
         run = stage.ended(stage.push("main", edits)[0], 0.5)["run"]
-        hits = [task["task"] for task in stage.site.api("GET", f"/runs/{run}")["tasks"] if task["source"] == "hit"]
-        hits = [task for task in hits if _package(task) in reached]
+        tasks = [task for task in stage.site.api("GET", f"/runs/{run}")["tasks"] if _package(task["task"]) in reached]
+        hits = {task["task"]: task["key"] for task in tasks if task["source"] == "hit"}
+        keys.update(hits.values())
         afresh = _without_keyrun(stage, clone)
         wrong += sum(afresh[task] != _outputs(stage, run, task) for task in hits)
         checked, edited = checked + len(hits), edited + len(edits)
         just_reached += sum(_package(task) in touched for task in hits)
     label = f"Wrong results among {checked:,} hits re-run after {edited} random edits"
-    row(label, str(wrong), f"{just_reached:,} were at or above an edit of their own push", "")
+    row(label, str(wrong), f"Of {len(keys):,} keys. {just_reached:,} were at or above an edit of their own push", "")
     expect(wrong, 0)
 
 
