@@ -29,6 +29,20 @@ def test_a_fork_that_takes_for_ever_to_read_is_held_and_then_refused(single, hub
     assert (run["status"], run["error"]["code"], run["error"]["exit_status"]) == ("FAILED", "limit", 2)
 
 
+def test_a_fork_of_a_few_trees_that_hold_a_billion_paths_is_refused(single, hub, tmp_path):
+    hosted = OnGitHub(single, hub, tmp_path, DEFINITIONS + '    glob(["**/*.sh"])\n')
+    git = hosted.project.git
+    entry = f"100644 blob {git('rev-parse', 'HEAD:t.sh')}"
+    for _ in range(9):
+        entry = "040000 tree " + git("mktree", stdin="".join(f"{entry}\t{n}.sh\n" for n in range(10)).encode())
+    tree = git("mktree", stdin=f"{git('ls-tree', 'HEAD')}\n{entry}\tmany\n".encode())
+    commit = git("commit-tree", "-p", "HEAD", "-m", "Many", tree)
+    git("push", "-q", "origin", f"{commit}:refs/forks/many")
+    hosted.announce_pull(hub.open_pull(hosted.slug, "refs/forks/many", fork=True))
+    assert "at most 200,000 files and folders" in hosted.project.verdict(commit)["error"]["message"]
+    hosted.status(commit, "keyrun/verdict", "failure")
+
+
 def test_a_fork_gets_the_error_that_a_branch_gets(single, hub, tmp_path):
     hosted = OnGitHub(single, hub, tmp_path, DISCOVERING, GOOD | IMAGE)
     opened = [hosted.open(f"{fork}", {".dockerignore": f"{fork}\n[\n"}, fork=fork) for fork in (False, True)]
@@ -45,7 +59,7 @@ def test_each_tree_gets_its_own_answers_from_that_process_also_after_a_refusal(t
         def paths_after(files):
             root = objects.tree_of(repo.write(files).commit())
             for asked in (("discover", "[[], []]"), ("inspect", '["docker.rules.build", "Dockerfile", null, "", []]')):
-                found = apart.analyse(root, *asked)
+                found = apart.analyse(root, *asked, Memory({}))
                 assert found == analyse(View(Selector(objects, root), objects, Memory({})), *asked)
             return {path for each in found.sets.values() for path in each.paths}
 
@@ -54,3 +68,18 @@ def test_each_tree_gets_its_own_answers_from_that_process_also_after_a_refusal(t
         with pytest.raises(Invalid, match="more than 1 s"):
             paths_after(ENDLESS)
         assert "b" in paths_after({".dockerignore": "a*\n"})
+
+
+def test_scans_of_files_come_back_from_that_process_and_go_to_the_next(tmp_path):
+    repo = Repo.create(tmp_path / "repo", clean_env(tmp_path))
+    repo.write({"go.mod": "module example.com/m\ngo 1.26\n", "m_test.go": "package m\n"}).commit()
+    root, memory = repo.git("rev-parse", "HEAD^{tree}"), Memory({})
+
+    def discovered():
+        with closing(Apart(str(repo.path), 60)) as apart:
+            return apart.analyse(root, "discover", "[[], []]", memory)
+
+    first, blob = discovered(), repo.git("rev-parse", "HEAD:m_test.go")
+    assert "go_test" in first.answer.text and blob in {scanned for _, scanned in memory.scans_used}
+    (repo.path / ".git/objects" / blob[:2] / blob[2:]).unlink()
+    assert discovered() == first

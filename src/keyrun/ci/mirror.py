@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import time
 from base64 import b64encode
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from keyrun.ci.hub import Hub
 from keyrun.ci.rows import Change, Repo
 from keyrun.model.errors import MachineError, UsageError
 from keyrun.model.ids import GitId, digest_of
+from keyrun.model.units import format_size
 from keyrun.source.repository import GitFailed, Repository, git_environment, open_bare, run_git
 from keyrun.source.snapshot import IDENTITY
 from keyrun.store.blobs import BadBlob
@@ -25,6 +27,7 @@ _STALE_LOCK_S = 10
 """A killed server's git may live on, and holds a lock for a moment."""
 _MAX_BRANCH_NAME = 250
 _COMMITS_READ = 500
+_MOST_PATHS, _MOST_PATH_BYTES = 200_000, 16 << 20
 _SETTINGS = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": "60", "gc.auto": "0", "maintenance.auto": "false"}
 
 
@@ -165,6 +168,22 @@ class Mirror:
 
     def differing(self, one: GitId, other: GitId) -> list[bytes]:
         return self.git("diff-tree", "-r", "-z", "--name-only", "--no-renames", one, other).split(b"\0")[:-1]
+
+    def refuse_if_huge(self, commit: GitId, base: GitId) -> None:
+        """A dozen trees that name each other can hold a billion paths. Unlike a diff, a listing can be cut short."""
+        listing = ("ls-tree", "-r", "-t", "-z", "--name-only")
+        known, env = self.git(*listing, base), git_environment()
+        room = len(known) + _MOST_PATH_BYTES
+        with subprocess.Popen(["git", *listing, commit], cwd=self.folder, env=env, stdout=subprocess.PIPE) as git:
+            assert git.stdout
+            paths = git.stdout.read(room)
+            if len(paths) == room or paths.count(b"\0") > known.count(b"\0") + _MOST_PATHS:
+                git.kill()
+                most = f"{_MOST_PATHS:,} files and folders, or {format_size(_MOST_PATH_BYTES)} of their paths"
+                hint = "Split it, or have a member push it to a branch."
+                raise UsageError("limit", f"a fork may add at most {most}", hint)
+        if git.returncode:
+            raise GitFailed("ls-tree", b"the server's log has its message")
 
     def is_ancestor(self, earlier: GitId, later: GitId) -> bool:
         """A commit that has never been fetched is none of a branch that has."""

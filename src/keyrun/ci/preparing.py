@@ -92,6 +92,8 @@ def _prepare(hub: Hub, repo: Repo, change: Change) -> _Prepared:
     is_own_target = change.kind == "branch" and change.branch == change.target
     if target and not is_own_target:
         change = change._replace(base=mirror.merge_base(head, target))
+        if change.tier == "untrusted":
+            mirror.refuse_if_huge(head, change.base or target)
         try:
             if change.kind == "pull_request":
                 change = change._replace(tested=mirror.merged(head, target), base=target)

@@ -8,7 +8,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 
 from keyrun.define.analysing import Analysed, analyse
 from keyrun.define.analysis.view import Memory, View
@@ -34,20 +35,24 @@ class Apart:
         self._process: subprocess.Popen[bytes] | None = None
         self._refused: dict[GitId, Invalid] = {}
 
-    def analyse(self, root: GitId, question: str, about: str) -> Analysed:
+    def analyse(self, root: GitId, question: str, about: str, memory: Memory) -> Analysed:
+        """Scans of files are taken from `memory`, and added to it."""
         if root in self._refused:
             raise self._refused[root]
+        scans = {} if self._process else memory.scans
         self._process = process = self._process or self._start()
         assert process.stdin and process.stdout
         try:
-            pickle.dump((root, question, about), process.stdin)
+            pickle.dump((root, question, about, scans), process.stdin)
             process.stdin.flush()
-            answer = pickle.load(process.stdout)
+            answer, scans = pickle.load(process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             status = process.wait()
             self.close()
             self._refused[root] = self._refusal(status)
             raise self._refused[root] from None
+        memory.scans.update(scans)
+        memory.scans_used.update(scans)
         if isinstance(answer, Analysed):
             return answer
         kind, args, fields = answer
@@ -58,8 +63,7 @@ class Apart:
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
-            process.kill()
-            with suppress(BrokenPipeError), process:
+            with suppress(BrokenPipeError), process:  # it ends with its input, and waits for its git
                 pass
 
     def _start(self) -> subprocess.Popen[bytes]:
@@ -75,10 +79,11 @@ class Apart:
         return Invalid(f"reading this fork's files to find its tasks takes more than {spent[status]}", _HINT, "limit")
 
 
-def _serve(folder: str, seconds: int) -> None:
-    objects, memory, current = Objects(Repository(folder), ()), Memory({}), None
+def _serve(objects: Objects, seconds: int) -> None:
+    memory, current = Memory({}), None
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        root, question, about = pickle.load(sys.stdin.buffer)
+        root, question, about, scans = pickle.load(sys.stdin.buffer)
+        memory.scans.update(scans)
         if root != current:
             current, view = root, View(Selector(objects, root), objects, memory)
             set_limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + seconds)
@@ -86,16 +91,28 @@ def _serve(folder: str, seconds: int) -> None:
             answer: object = analyse(view, question, about)
         except (KeyrunError, Invalid) as error:
             answer = type(error), error.args, vars(error)  # pickle would call their constructors wrongly
-        pickle.dump(answer, sys.stdout.buffer)
+        if _peak_memory() > MEMORY_LIMIT:
+            raise MemoryError
+        pickle.dump((answer, {scan: memory.scans[scan] for scan in memory.scans_used}), sys.stdout.buffer)
         sys.stdout.buffer.flush()
+        memory.scans_used.clear()
+
+
+def _peak_memory() -> int:
+    """getrusage() would start from the server's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def main() -> None:
     signal.signal(signal.SIGXCPU, signal.SIG_DFL)
     set_limit(resource.RLIMIT_CORE, 0)
-    set_limit(resource.RLIMIT_DATA, MEMORY_LIMIT)  # git inherits it, and maps packs of any size
+    # Readers of Python take a MemoryError for code that nests too deeply. With room to spare, an answer that a real one
+    # has spoilt shows by its peak. RLIMIT_AS would also count the packs that git maps.
+    set_limit(resource.RLIMIT_DATA, 2 * MEMORY_LIMIT)
     try:
-        _serve(sys.argv[1], int(sys.argv[2]))
+        with closing(Objects(Repository(sys.argv[1]), ())) as objects:
+            _serve(objects, int(sys.argv[2]))
     except MemoryError:
         os._exit(_OUT_OF_MEMORY)
 

@@ -156,7 +156,7 @@ class DefinitionsTree:
 
     def _analyse(self, question: str, about: str) -> "Analysed":
         if apart := self._surroundings.apart(self.root):
-            return apart.analyse(self.root, question, about)
+            return apart.analyse(self.root, question, about, self._surroundings.memory())
         from keyrun.define.analysing import analyse
 
         return analyse(self.view, question, about)
