@@ -93,4 +93,6 @@ def viewing(hub: Hub, caller: Caller, run_id: str) -> Iterator[ServedView]:
 
 
 def hit_rate_of(hub: Hub, caller: Caller, repo: str | None, days: int) -> HitRate:
-    return hit_rate(Courses(hub.db), Among("repository", find_repo(hub, caller, repo).name), days)
+    among = Among("repository", find_repo(hub, caller, repo).name)
+    with hub.db.snapshot():
+        return hit_rate(Courses(hub.db), among, days, hub.past_days)

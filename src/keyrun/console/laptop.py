@@ -129,7 +129,7 @@ class _Here:
         return self._ask(partial(tests.list_tests, flaky=flaky, order=order, limit=limit))
 
     def hit_rate(self, repo: str | None, days: int) -> HitRate:
-        return self._ask(lambda s: hit_rate(Courses(s.store.db), Among("checkout", s.checkout), days))
+        return self._ask(lambda s: hit_rate(Courses(s.store.db), Among("checkout", s.checkout), days, {}))
 
     def may_steer(self, view: RunView) -> bool:
         return view.planned.checkout == view.session.checkout

@@ -1,8 +1,8 @@
 """The hit rate day by day, and what caused the misses."""
 
 import time
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import NamedTuple
@@ -42,16 +42,22 @@ class HitRate:
     kinds: list[Cause]
 
 
-def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
+class Past(NamedTuple):
+    """What earlier days add up to, for as long as they have the same runs."""
+
+    grounds: tuple[int, ...]
+    by_day: dict[int, Counter[str]]
+
+
+def hit_rate(courses: Courses, among: Among, days: int, remembered: dict[Among, Past]) -> HitRate:
     """Days are in UTC, and the last is today."""
     today = int(time.time() // DAY_S)
-    by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
-    since = min(by_day) * DAY_S
-    for day, counts, runs in courses.counts_by_day(among, since):
-        tally = by_day[min(today, day)]
-        tally["runs"] += runs * (counts["tasks"] > 0)
-        for source in ("hit", "joined", "ran"):
-            tally[source] += runs * counts.get(source, 0)
+    span = (since := (today - days + 1) * DAY_S), today * DAY_S
+    grounds, past = (*span, *courses.past_runs(among, *span)), remembered.get(among)
+    if not past or past.grounds != grounds:
+        past = remembered[among] = Past(grounds, _added(courses.counts_by_day(among, *span, past=True), today))
+    others = _added(courses.counts_by_day(among, *span, past=False), today)
+    by_day = {day: Counter(past.by_day.get(day)) + others[day] for day in range(today - days + 1, today + 1)}
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():
@@ -64,6 +70,16 @@ def hit_rate(courses: Courses, among: Among, days: int) -> HitRate:
         for day, each in by_day.items()
     ]
     return HitRate(_rate(sum(by_day.values(), Counter())), listed, read, inputs.most(_INPUTS_LISTED), kinds.most(None))
+
+
+def _added(counted: Iterable[tuple[int, dict[str, int], int]], today: int) -> dict[int, Counter[str]]:
+    by_day = defaultdict[int, Counter[str]](Counter)
+    for day, counts, runs in counted:
+        tally = by_day[min(today, day)]
+        tally["runs"] += runs * (counts["tasks"] > 0)
+        for source in ("hit", "joined", "ran"):
+            tally[source] += runs * counts.get(source, 0)
+    return by_day
 
 
 def _changed_inputs(misses: Mapping[str, Miss]) -> dict[str, set[str]]:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from keyrun.db.protocol import Records
 from keyrun.model.ids import GitId, Key
-from keyrun.model.results import Reason, Source, Status, TaskRun, Verdict
+from keyrun.model.results import UNFINISHED, Reason, Source, Status, TaskRun, Verdict
 from keyrun.model.times import DAY_S
 from keyrun.model.trust import Tier
 from keyrun.plan.course import Graph, Made
@@ -27,6 +27,7 @@ _SHOWN: dict[Shown, str] = {
 }
 _WITH_EXECUTIONS = "run_tasks t LEFT JOIN executions e ON e.id = t.execution"
 _DURATION = "coalesce(e.duration_s, t.duration_s)"
+_IS_PAST = f"(started_at < ? AND status NOT IN {UNFINISHED})"
 _NEAR_DAY = f"CAST(started_at / {DAY_S} AS INTEGER)"
 _DAY = f"{_NEAR_DAY} - CAST({_NEAR_DAY} > started_at / {DAY_S} AS INTEGER)"
 """PostgreSQL's cast rounds to the nearest, and SQLite may be built without floor()."""
@@ -116,12 +117,20 @@ class Courses:
                     JOIN run_tasks t ON run = number AND task = ? ORDER BY number DESC LIMIT ?"""
         return [Earlier(*row) for row in self._db.execute(query, (among.value, before, task, limit))]
 
-    def counts_by_day(self, among: Among, since: float) -> Iterator[tuple[int, dict[str, int], int]]:
-        """A day since 1970, some counts, and how many of its runs had those."""
-        query = f"""SELECT {_DAY}, counts, count(*) FROM runs
-                    WHERE {among.column} = ? AND started_at >= ? AND counts IS NOT NULL GROUP BY 1, 2"""
-        decoded = cache(decode_column)
-        return ((day, decoded(counts), runs) for day, counts, runs in self._db.execute(query, (among.value, since)))
+    def past_runs(self, among: Among, since: float, today: float) -> tuple[int, int]:
+        """Their number and a checksum. They began before `today` and have ended, so their counts will not change."""
+        query = f"SELECT count(*), sum(number) FROM runs WHERE {among.column} = ? AND started_at >= ? AND {_IS_PAST}"
+        count, checksum = self._db.execute(query, (among.value, since, today)).fetchone()
+        return count, int(checksum or 0)
+
+    def counts_by_day(
+        self, among: Among, since: float, today: float, *, past: bool
+    ) -> Iterator[tuple[int, dict[str, int], int]]:
+        """Of the past runs or of the others: a day since 1970, some counts, and how many of its runs had those."""
+        query = f"""SELECT {_DAY}, counts, count(*) FROM runs WHERE {among.column} = ? AND started_at >= ?
+                    AND {"" if past else "NOT"} {_IS_PAST} AND counts IS NOT NULL GROUP BY 1, 2"""
+        decoded, rows = cache(decode_column), self._db.execute(query, (among.value, since, today))
+        return ((day, decoded(counts), runs) for day, counts, runs in rows)
 
     def misses_since(self, among: Among, since: float) -> Iterator[dict[str, Miss]]:
         """Run by run, the newest first, by task."""
