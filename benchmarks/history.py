@@ -1,6 +1,5 @@
 """Planning, lists and pages, before and after a site's records in PostgreSQL get ten times their history."""
 
-import json
 import os
 import statistics
 import time
@@ -12,8 +11,8 @@ from benchmarks.stage import NAME, Stage, seconds, source, until
 
 TIMES, ROUNDS, WARMING = 10, 31, 3
 _RESTING_S = 30
-_CONTROL = "Plain Python, without keyrun"
-"""A virtual machine's speed drifts by a third within minutes, which is most of what is allowed here."""
+_CONTROL = "`/workers`"
+"""It reads no history. A virtual machine's speed drifts by a third within minutes, which is most of what is allowed."""
 _UNDER_WAY = "SELECT 1 FROM wakes WHERE kind IN ('change', 'run', 'report', 'recheck', 'verify', 'judged')"
 _DAY_S = 24 * 3600
 _OWN = "{0} || '-' || copy"
@@ -47,13 +46,6 @@ def multiply(stage: Stage) -> None:
         )
 
 
-def _plain_work() -> float:
-    began = time.perf_counter()
-    for _ in range(20):
-        json.loads(json.dumps({str(number): [number] * 4 for number in range(2000)}))
-    return time.perf_counter() - began
-
-
 def _probes(stage: Stage) -> dict[str, Callable[[], float]]:
     site = stage.site
     run = stage.run_of_main()
@@ -83,7 +75,7 @@ def _probes(stage: Stage) -> dict[str, Callable[[], float]]:
     pages += ["/queue", "/workers", "/budgets", "/metrics"]
     paths = [*(f"/api/v1/{each}repo={NAME}" for each in lists), *pages, f"/runs/{run}"]
     paths += [f"/runs/{run}/task?task=test:p0999"]
-    found = {_CONTROL: _plain_work, "Plan ready after a push": planned, "Push to `main@verified`, all hits": verified}
+    found = {"Plan ready after a push": planned, "Push to `main@verified`, all hits": verified}
     return found | {f"`{path.replace(run, 'ID')}`": partial(asked, path) for path in paths}
 
 
@@ -116,7 +108,7 @@ def measure(stage: Stage) -> None:
     multiply(stage)
     after = _timed(stage)
     print()
-    row("", small, size(), "Ratio", "At the same speed of the machine")
+    row("", small, size(), "Ratio", f"Over that of {_CONTROL}")
     row(*["---"] * 5)
     drift = after[_CONTROL] / before[_CONTROL]
     for label in before:
