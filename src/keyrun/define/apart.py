@@ -109,7 +109,7 @@ def main() -> None:
     set_limit(resource.RLIMIT_CORE, 0)
     # Readers of Python take a MemoryError for code that nests too deeply. With room to spare, an answer that a real one
     # has spoilt shows by its peak. RLIMIT_AS would also count the packs that git maps.
-    set_limit(resource.RLIMIT_DATA, 2 * MEMORY_LIMIT)
+    set_limit(resource.RLIMIT_DATA, MEMORY_LIMIT * 5 // 4)
     try:
         with closing(Objects(Repository(sys.argv[1]), ())) as objects:
             _serve(objects, int(sys.argv[2]))
