@@ -12,7 +12,7 @@ from benchmarks.stage import NAME, Stage, seconds, source, until
 TIMES, ROUNDS, WARMING = 10, 31, 3
 _RESTING_S = 30
 _CONTROL = "`/workers`"
-"""It reads no history. A virtual machine's speed drifts by a third within minutes, which is most of what is allowed."""
+"""It lists no history. A virtual machine's speed drifts by a third within minutes, which is most of what is allowed."""
 _UNDER_WAY = "SELECT 1 FROM wakes WHERE kind IN ('change', 'run', 'report', 'recheck', 'verify', 'judged')"
 _DAY_S = 24 * 3600
 _OWN = "{0} || '-' || copy"
@@ -32,7 +32,7 @@ _COLUMNS = {
 }
 """How a column differs in each copy. The copies are older than what they are made from, a day apart."""
 _TABLES = ("changes", "runs", "run_tasks", "jobs", "leases", "executions", "results", "blobs", "reports", "pushes")
-_TABLES += ("notices", "cluster_members", "latest_tasks", "spending", "audit_log")
+_TABLES += ("notices", "cluster_members", "latest_tasks", "spending", "audit_log", "run_totals")
 
 
 def multiply(stage: Stage) -> None:

@@ -20,6 +20,7 @@ _QUERIES = {
     "changes": "SELECT id, ref FROM changes WHERE is_current = 1 AND is_prepared = 0",
     "failing": "SELECT kind, subject FROM wakes WHERE failures > 0",
     "spending": "SELECT sum(amount) AS amount FROM spending WHERE kind = 'project'",
+    "totals": "SELECT status, runs FROM run_totals",
 }
 
 
@@ -39,6 +40,7 @@ class Evidence:
     changes: list
     failing: list
     spending: list
+    totals: list
 
     @classmethod
     def of(cls, site, stream):
@@ -116,6 +118,12 @@ def charged_twice(seen):
         yield f"the ledger has {spent}, and the leases cost {costs}"
 
 
+def miscounted(seen):
+    added = sum((Counter({each["status"]: each["runs"]}) for each in seen.totals), Counter())
+    if added != (ended := Counter(run["status"] for run, _, _ in seen.ended())):
+        yield f"the totals have {added}, and the runs are {ended}"
+
+
 def wrong(seen):
     for run, tasks, files in seen.ended():
         verdicts, trees = oracle.verdicts(files), oracle.output_trees(files)
@@ -159,7 +167,7 @@ def not_healed(seen):
             yield f"{push} still failed: {why}"
 
 
-CHECKS = (lost, stuck, charged_twice, wrong, wrong_on_the_forge, not_healed)
+CHECKS = (lost, stuck, charged_twice, miscounted, wrong, wrong_on_the_forge, not_healed)
 
 
 def breaches(seen, checks=CHECKS):

@@ -150,7 +150,7 @@ def assert_restored(site, stream, history, spoilt):
     # It finishes what was under way, and catches up with the forge. Then main goes back to what was built before.
     for push in stream.pushes:
         push.is_owed = push.is_tip
-    checks = invariants.lost, invariants.stuck, invariants.charged_twice, invariants.wrong
+    checks = invariants.lost, invariants.stuck, invariants.charged_twice, invariants.miscounted, invariants.wrong
     at_rest(site, stream, found := set(), checks)
     for source in stream.sources:
         source.on.site = site
@@ -201,6 +201,7 @@ def assert_each_check_can_fail(seen):
         (invariants.charged_twice, lambda false: pay_again(false, job="another")),
         (invariants.charged_twice, lambda false: paid(false).update(ending="lost")),
         (invariants.charged_twice, lambda false: false.spending[0].update(amount=false.spending[0]["amount"] + 1)),
+        (invariants.miscounted, lambda false: false.totals.append(false.totals[0])),
         (invariants.wrong, lambda false: first(false.tasks, verdict="passed").update(verdict="code")),
         (invariants.wrong, lambda false: first(false.tasks, verdict="code").update(verdict="passed")),
         (invariants.wrong, lambda false: first(false.tasks, task="both", verdict="passed").update(outputs="0" * 64)),

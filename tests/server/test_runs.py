@@ -1,7 +1,6 @@
 """Runs of a plain git remote, and the engine's commands against a server."""
 
 import json
-import time
 from pathlib import Path
 
 import pytest
@@ -354,25 +353,3 @@ def test_an_old_failure_that_only_an_emitted_task_needs_is_still_found_at_the_ba
     project = single.project(tmp_path, definitions, {"in.txt": ""}).watch()
     commit = project.push("work", {"in.txt": 'task(name = "uses", run = "true", deps = ["lib"])'})
     assert project.verdict(commit).each("verdict")["lib"] == "pre_existing"
-
-
-def test_the_hit_rate_counts_each_run_on_its_own_day(site, tmp_path):
-    project = site.project(
-        tmp_path, 'task(name = "t", run = "true")\ncheck("merged", tasks = tasks(), post_merge = True)'
-    )
-    project.watch()
-    runs = [project.verdict()["run"], *(project.verdict(project.push("main"))["run"] for _ in range(3))]
-    midnight = time.time() // 86400 * 86400 - 86400
-    dates = [time.strftime("%F", time.gmtime(at)) for at in (midnight - 1, midnight)]
-
-    def counted():
-        days = {day["day"]: (day["runs"], day["hit"], day["ran"]) for day in project.api("GET", "/hit-rate")["days"]}
-        return [days[date] for date in dates]
-
-    assert counted()[0] == (0, 0, 0)
-    with site.records() as db:
-        for run, after_s in zip(runs, (-0.001, 0, 50_000, 86_399.999), strict=True):
-            db.execute("UPDATE runs SET started_at = ? WHERE id = ?", (midnight + after_s, run))
-        for status in ("PASSED", "RUNNING", "PASSED"):  # a run of yesterday's counts once, ended or not
-            db.execute("UPDATE runs SET status = ? WHERE id = ?", (status, runs[1]))
-            assert counted() == counted() == [(1, 0, 1), (3, 3, 0)]

@@ -45,7 +45,7 @@ TABLES = (
         "pool_marks",
     ),
     *("verified_branches", "breakages", "culprits", "cluster_members", "listeners", "notices", "sendings"),
-    *("environments", "deliveries", "shadows", "shadow_notes"),
+    *("environments", "deliveries", "shadows", "shadow_notes", "run_totals"),
 )
 """All but what lasts only as long as a process, and the cache's entries, which builds make again."""
 

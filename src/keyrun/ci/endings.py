@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from keyrun.ci import jobs
+from keyrun.ci import jobs, run_totals
 from keyrun.ci.cancellation import record_canceled_tasks
 from keyrun.ci.hub import Hub
 from keyrun.ci.rows import CHANGES, RUNS, Change, Request, RunRow, new_id
@@ -37,6 +37,7 @@ def end_run(hub: Hub, run: RunRow, status: Status, *, keeps_jobs: bool = False, 
     RUNS.update(
         hub.db, run.id, status=status, held=None, remaining=0, duration_s=time.time() - run.started_at, **fields
     )
+    run_totals.add(hub.db, RUNS.get(hub.db, run.id))
     if status == "CANCELED":
         record_canceled_tasks(hub, run.id)
     if not keeps_jobs:

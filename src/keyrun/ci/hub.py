@@ -21,12 +21,10 @@ from keyrun.ci.wakes import Wakes
 from keyrun.db.server import Database
 from keyrun.db.upgrade import upgrade
 from keyrun.forge.protocol import Forge
-from keyrun.local.hit_rate import Past
 from keyrun.model.errors import MachineError
 from keyrun.model.trust import Origin
 from keyrun.signing.dsse import Signer
 from keyrun.store.blobs import Blobs
-from keyrun.store.courses import Among
 from keyrun.store.served import ServedStore, open_blobs
 from keyrun.store.store import Store
 
@@ -62,7 +60,6 @@ class Hub:
     def __init__(self, home: Home) -> None:
         self.home = home
         self.config: Config = home.config
-        self.past_days: dict[Among, Past] = {}
         self.db = open_database(home)
         self.wakes = Wakes(self.db)
         self.url = self.config.public_url

@@ -8,6 +8,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from keyrun.admission.prices import usd
+from keyrun.ci import run_totals
 from keyrun.ci.hub import Hub
 from keyrun.ci.placement_rows import alerting
 from keyrun.ci.rows import REPOS
@@ -26,9 +27,7 @@ class Records:
         oldest = db.value("SELECT min(created_at) FROM jobs WHERE state != 'done' AND state = 'queued'")
         alerts = Counter(row.repository for row in alerting(db) for _ in row.alerts)
         gauges: dict[tuple[str, str, str], Iterable[Any]] = {
-            ("runs", "Runs, by status.", "repo status"): db.execute(
-                "SELECT repository, status, count(*) FROM runs GROUP BY repository, status"
-            ),
+            ("runs", "Runs, by status.", "repo status"): run_totals.by_status(db),
             ("lane_vcpus", "vCPUs in use.", "lane"): [(lane.lane, lane.in_use) for lane in now.lanes],
             ("lane_waiting_tasks", "Tasks that wait.", "lane"): [(lane.lane, lane.waiting) for lane in now.lanes],
             ("oldest_wait_seconds", "The longest that a task has been waiting.", ""): [

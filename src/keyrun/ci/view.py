@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from keyrun.auth.roles import Caller
-from keyrun.ci import logs, questions, runs
+from keyrun.ci import logs, questions, run_totals, runs
 from keyrun.ci.hub import Hub
 from keyrun.ci.mirror import Mirror
 from keyrun.ci.queue import active_tasks
@@ -95,4 +95,4 @@ def viewing(hub: Hub, caller: Caller, run_id: str) -> Iterator[ServedView]:
 def hit_rate_of(hub: Hub, caller: Caller, repo: str | None, days: int) -> HitRate:
     among = Among("repository", find_repo(hub, caller, repo).name)
     with hub.db.snapshot():
-        return hit_rate(Courses(hub.db), among, days, hub.past_days)
+        return hit_rate(Courses(hub.db), among, days, partial(run_totals.by_day, hub.db))

@@ -129,7 +129,11 @@ class _Here:
         return self._ask(partial(tests.list_tests, flaky=flaky, order=order, limit=limit))
 
     def hit_rate(self, repo: str | None, days: int) -> HitRate:
-        return self._ask(lambda s: hit_rate(Courses(s.store.db), Among("checkout", s.checkout), days, {}))
+        def of(session: Session) -> HitRate:
+            courses = Courses(session.store.db)
+            return hit_rate(courses, Among("checkout", session.checkout), days, courses.totals_since)
+
+        return self._ask(of)
 
     def may_steer(self, view: RunView) -> bool:
         return view.planned.checkout == view.session.checkout

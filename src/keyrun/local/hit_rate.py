@@ -1,15 +1,15 @@
 """The hit rate day by day, and what caused the misses."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from keyrun.model.results import ReasonKind
 from keyrun.model.times import DAY_S, timestamp
-from keyrun.store.courses import Among, Courses, Miss
+from keyrun.store.courses import Among, Courses, DayTotal, Miss
 
 _INPUTS_LISTED = 25
 _INPUTS_PER_MISS = 100
@@ -42,22 +42,15 @@ class HitRate:
     kinds: list[Cause]
 
 
-class Past(NamedTuple):
-    """What earlier days add up to, for as long as they have the same runs."""
-
-    grounds: tuple[int, ...]
-    by_day: dict[int, Counter[str]]
-
-
-def hit_rate(courses: Courses, among: Among, days: int, remembered: dict[Among, Past]) -> HitRate:
+def hit_rate(
+    courses: Courses, among: Among, days: int, totals_since: Callable[[Among, float], Iterable[DayTotal]]
+) -> HitRate:
     """Days are in UTC, and the last is today."""
     today = int(time.time() // DAY_S)
-    span = (since := (today - days + 1) * DAY_S), today * DAY_S
-    grounds, past = (*span, *courses.past_runs(among, *span)), remembered.get(among)
-    if not past or past.grounds != grounds:
-        past = remembered[among] = Past(grounds, _added(courses.counts_by_day(among, *span, past=True), today))
-    others = _added(courses.counts_by_day(among, *span, past=False), today)
-    by_day = {day: Counter(past.by_day.get(day)) + others[day] for day in range(today - days + 1, today + 1)}
+    since = (today - days + 1) * DAY_S
+    by_day = {day: Counter[str]() for day in range(today - days + 1, today + 1)}
+    for each in totals_since(among, since):
+        by_day[min(today, each.day)].update(runs=each.with_tasks, hit=each.hit, joined=each.joined, ran=each.ran)
     inputs, kinds, read = _Tally(), _Tally(), 0
     for misses in courses.misses_since(among, since):
         for name, changed in _changed_inputs(misses).items():
@@ -70,16 +63,6 @@ def hit_rate(courses: Courses, among: Among, days: int, remembered: dict[Among, 
         for day, each in by_day.items()
     ]
     return HitRate(_rate(sum(by_day.values(), Counter())), listed, read, inputs.most(_INPUTS_LISTED), kinds.most(None))
-
-
-def _added(counted: Iterable[tuple[int, dict[str, int], int]], today: int) -> dict[int, Counter[str]]:
-    by_day = defaultdict[int, Counter[str]](Counter)
-    for day, counts, runs in counted:
-        tally = by_day[min(today, day)]
-        tally["runs"] += runs * (counts["tasks"] > 0)
-        for source in ("hit", "joined", "ran"):
-            tally[source] += runs * counts.get(source, 0)
-    return by_day
 
 
 def _changed_inputs(misses: Mapping[str, Miss]) -> dict[str, set[str]]:

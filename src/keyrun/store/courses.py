@@ -1,13 +1,12 @@
 """Reading how runs went: when each task's result was made, by whom, and why it was not a hit."""
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Literal, NamedTuple
 
 from keyrun.db.protocol import Records
 from keyrun.model.ids import GitId, Key
-from keyrun.model.results import UNFINISHED, Reason, Source, Status, TaskRun, Verdict
+from keyrun.model.results import Reason, Source, Status, TaskRun, Verdict
 from keyrun.model.times import DAY_S
 from keyrun.model.trust import Tier
 from keyrun.plan.course import Graph, Made
@@ -27,10 +26,6 @@ _SHOWN: dict[Shown, str] = {
 }
 _WITH_EXECUTIONS = "run_tasks t LEFT JOIN executions e ON e.id = t.execution"
 _DURATION = "coalesce(e.duration_s, t.duration_s)"
-_IS_PAST = f"(started_at < ? AND status NOT IN {UNFINISHED})"
-_NEAR_DAY = f"CAST(started_at / {DAY_S} AS INTEGER)"
-_DAY = f"{_NEAR_DAY} - CAST({_NEAR_DAY} > started_at / {DAY_S} AS INTEGER)"
-"""PostgreSQL's cast rounds to the nearest, and SQLite may be built without floor()."""
 _TELLING_FIRST = """CASE WHEN t.status = 'FAILED' THEN 0 WHEN t.source = 'hit' THEN 3 WHEN t.source IS NULL THEN 2
                     ELSE 1 END, coalesce(t.duration_s, 0) DESC, t.task"""
 
@@ -76,6 +71,22 @@ class Miss(NamedTuple):
     duration_s: float
 
 
+class DayTotal(NamedTuple):
+    """Of some runs that began on one day since 1970, in UTC."""
+
+    day: int
+    with_tasks: int
+    """How many of them had any."""
+    hit: int
+    joined: int
+    ran: int
+
+
+def total_of(started_at: float, counts: Mapping[str, int] | None) -> DayTotal:
+    tasks, hit, joined, ran = ((counts or {}).get(name, 0) for name in ("tasks", "hit", "joined", "ran"))
+    return DayTotal(int(started_at // DAY_S), int(tasks > 0), hit, joined, ran)
+
+
 class Courses:
     def __init__(self, db: Records) -> None:
         self._db = db
@@ -117,20 +128,11 @@ class Courses:
                     JOIN run_tasks t ON run = number AND task = ? ORDER BY number DESC LIMIT ?"""
         return [Earlier(*row) for row in self._db.execute(query, (among.value, before, task, limit))]
 
-    def past_runs(self, among: Among, since: float, today: float) -> tuple[int, int]:
-        """Their number and a checksum. They began before `today` and have ended, so their counts will not change."""
-        query = f"SELECT count(*), sum(number) FROM runs WHERE {among.column} = ? AND started_at >= ? AND {_IS_PAST}"
-        count, checksum = self._db.execute(query, (among.value, since, today)).fetchone()
-        return count, int(checksum or 0)
-
-    def counts_by_day(
-        self, among: Among, since: float, today: float, *, past: bool
-    ) -> Iterator[tuple[int, dict[str, int], int]]:
-        """Of the past runs or of the others: a day since 1970, some counts, and how many of its runs had those."""
-        query = f"""SELECT {_DAY}, counts, count(*) FROM runs WHERE {among.column} = ? AND started_at >= ?
-                    AND {"" if past else "NOT"} {_IS_PAST} AND counts IS NOT NULL GROUP BY 1, 2"""
-        decoded, rows = cache(decode_column), self._db.execute(query, (among.value, since, today))
-        return ((day, decoded(counts), runs) for day, counts, runs in rows)
+    def totals_since(self, among: Among, since: float) -> list[DayTotal]:
+        """One for each run."""
+        query = f"SELECT started_at, counts FROM runs WHERE {among.column} = ? AND started_at >= ?"
+        rows = self._db.execute(query, (among.value, since))
+        return [total_of(at, decode_column(counts)) for at, counts in rows if counts]
 
     def misses_since(self, among: Among, since: float) -> Iterator[dict[str, Miss]]:
         """Run by run, the newest first, by task."""
