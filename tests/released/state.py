@@ -1,6 +1,7 @@
 """A laptop's and a server's state, as a release wrote it. `python -m tests.released.state` adds this version's."""
 
 import json
+import lzma
 import shutil
 import signal
 import sqlite3
@@ -14,7 +15,7 @@ from pathlib import Path
 from tests.support.repo import Repo, clean_env
 from tests.support.site import Project, Site
 
-STATES = Path(__file__).with_name("states")
+STATES, BACKUPS = Path(__file__).with_name("states"), Path(__file__).with_name("backups")
 SECRET, ENTRY = "made up for this test", b"a cache entry"
 SETTINGS = {"keep": {"logs_days": 36_500, "outputs_days": 36_500}, "audit_sample": 0}
 """A stored server's daily chores are long overdue when it starts."""
@@ -46,6 +47,15 @@ def unpack(archive, folder):
         opened.extractall(folder, **({"filter": "tar"} if hasattr(tarfile, "tar_filter") else {}))
     _move(folder, _ANYWHERE, str(folder))
     return json.loads((folder / "then.json").read_text().replace(_ANYWHERE, str(folder)))
+
+
+def restore(backup, site):
+    """In place of the unpacked server's records and blobs."""
+    home, key = site.servers[0].home, site.folder / "master.key"
+    (home / "server/master.key").rename(key)
+    shutil.rmtree(home / "server")
+    site.on_server("restore", backup, "--master-key", key)
+    _move(home, _ANYWHERE, str(site.folder))
 
 
 def laptop_in(folder):
@@ -126,6 +136,8 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         _write(folder := Path(name).resolve())
         _pack(folder, archive)
+        Site(folder).on_server("backup", backup := folder / "backup.tar")
+        (BACKUPS / archive.name).write_bytes(lzma.compress(backup.read_bytes()))
 
 
 if __name__ == "__main__":

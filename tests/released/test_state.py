@@ -39,11 +39,22 @@ def test_a_laptop_keeps_its_history_its_results_and_their_signatures(archive, tm
     assert [audit[count] for count in ("checked", "damaged", "rerun", "wrong")] == [4, 0, 4 * CAN_RUN, 0]
 
 
+def test_an_earlier_backup_is_kept_out_of_a_later_schema(tmp_path):
+    state.unpack(state.STATES / "0.1.0.tar.xz", tmp_path / "old")
+    key, site = tmp_path / "old/server-0/home/server/master.key", Site(tmp_path / "new")
+    assert site.on_server("backup", tmp_path / "none.tar", status=2)["error"]["code"] == "no_records"
+    refusal = site.on_server("restore", state.BACKUPS / "0.1.0.tar.xz", "--master-key", key, status=2)
+    assert refusal["error"]["code"] == "conflict"
+
+
 @each_release
-def test_a_server_keeps_its_runs_tokens_secret_budget_and_cache(archive, tmp_path):
-    then = state.unpack(archive, tmp_path)
+@pytest.mark.parametrize("is_restored", [False, True], ids=["in place", "from its backup"])
+def test_a_server_keeps_its_runs_tokens_secret_budget_and_cache(archive, is_restored, tmp_path):
+    then, site = state.unpack(archive, tmp_path), Site(tmp_path, **state.SETTINGS)
+    if is_restored:
+        state.restore(state.BACKUPS / archive.name, site)
     tokens, passed = then["tokens"], ("--run", then["passed"], "--remote")
-    with Site(tmp_path, **state.SETTINGS) as site:
+    with site:
         project = state.client_of(site, tokens["owner"])
         for args, printed in then["server"]:
             now = project.json(*args)
@@ -61,7 +72,10 @@ def test_a_server_keeps_its_runs_tokens_secret_budget_and_cache(archive, tmp_pat
         site.api("GET", "/tokens", tokens["viewer"], 403)
         site.api("GET", "/runs", tokens["revoked"], 401)
         entry = site.http.get(f"{site.url}/cache/webdav/entry", headers={"Authorization": f"Bearer {tokens['cache']}"})
-        assert entry.content == state.ENTRY
+        assert (entry.content == state.ENTRY) != is_restored  # a backup leaves the cache out
+        with site.records() as db:
+            counted = db.execute("SELECT status, sum(runs) FROM run_totals GROUP BY status ORDER BY status")
+            assert counted == db.execute("SELECT status, count(*) FROM runs GROUP BY status ORDER BY status")
 
         if CAN_RUN:
             project.git("remote", "add", "origin", tmp_path / "app.git")

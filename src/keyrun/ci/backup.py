@@ -68,10 +68,7 @@ def back_up(hub: Hub, path: str) -> Backup:
     try:
         with partial_file, tarfile.open(fileobj=partial_file, mode="w") as archive:
             with db.snapshot():
-                about = {
-                    "revision": db.value("SELECT version_num FROM alembic_version"),
-                    "key_check": hub.setting("key_check"),
-                }
+                about = {"revision": _revision(db), "key_check": hub.setting("key_check")}
                 _add(archive, _ABOUT, io.BytesIO(json.dumps(about).encode()))
                 for table in TABLES:
                     with tempfile.TemporaryFile(dir=folder) as spool:
@@ -107,10 +104,9 @@ def restore(home: Home, path: str, key_file: str | None) -> Backup:
             if key and Vault(key).derive("check") != about["key_check"]:
                 raise wrong_key(f"{key_file or home.key_path} is not the key of this backup")
             with closing(open_database(home, about["revision"])) as db, Store(home.settings) as store:
-                if any(db.value(f"SELECT 1 FROM {table} LIMIT 1") for table in TABLES):
-                    raise UsageError(
-                        "conflict", "this server has records already", "Restore into a new KEYRUN_HOME and database."
-                    )
+                if not _is_unused(db, about["revision"]):
+                    hint = "Restore into a new KEYRUN_HOME and database."
+                    raise UsageError("conflict", "this server's database has been used already", hint)
                 blobs, digests = (
                     open_home_blobs(home, store.scratch),
                     [n[6:] for n in members if n.startswith("blobs/")],
@@ -129,6 +125,17 @@ def restore(home: Home, path: str, key_file: str | None) -> Backup:
     except (tarfile.TarError, KeyError, ValueError, EOFError, BadBlob, FileNotFoundError, IsADirectoryError) as error:
         raise UsageError("bad_backup", f"{path} is not a whole keyrun backup: {error}", "Name another.") from None
     return Backup(path, rows, len(digests), home.key_path)
+
+
+def _revision(db: Database) -> str:
+    return str(db.value("SELECT version_num FROM alembic_version"))
+
+
+def _is_unused(db: Database, revision: str) -> bool:
+    """An earlier release had fewer tables. In a later schema, its rows would miss their migrations."""
+    with db.snapshot():
+        tables = set(TABLES).intersection(sqlalchemy.inspect(db.connection).get_table_names())
+    return _revision(db) == revision and not any(db.value(f"SELECT 1 FROM {table} LIMIT 1") for table in tables)
 
 
 def _lines(db: Database, table: str) -> Iterator[Any]:
