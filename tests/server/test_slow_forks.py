@@ -83,3 +83,10 @@ def test_scans_of_files_come_back_from_that_process_and_go_to_the_next(tmp_path)
     assert "go_test" in first.answer.text and blob in {scanned for _, scanned in memory.scans_used}
     (repo.path / ".git/objects" / blob[:2] / blob[2:]).unlink()
     assert discovered() == first
+
+
+def test_a_file_that_fills_that_process_is_refused_and_not_taken_for_one_that_cannot_be_parsed(tmp_path):
+    repo = Repo.create(tmp_path / "repo", clean_env(tmp_path))
+    repo.write({"setup.py": "a\n" * 2_000_000, "test_a.py": ""}).commit()
+    with closing(Apart(str(repo.path), 60)) as apart, pytest.raises(Invalid, match="of memory"):
+        apart.analyse(repo.git("rev-parse", "HEAD^{tree}"), "discover", "[[], []]", Memory({}))
