@@ -11,8 +11,10 @@ from contextlib import closing
 import pytest
 import sqlalchemy
 
+from keyrun.ci import run_totals
 from keyrun.ci.backup import TABLES
 from keyrun.db.schema import MIGRATIONS
+from tests.released import state
 from tests.support.cache import Cached, Identity
 from tests.support.cache_protocols import TURBO
 from tests.support.prepare import CHECKOUT
@@ -100,6 +102,16 @@ def test_what_an_unfinished_run_stands_on_does_not_expire_however_old(site, tmp_
     gate.write_text("go")
     assert project.verdict()["status"] == "PASSED"
     assert site.api("POST", "/expire")["executions"] == 1
+
+
+@pytest.mark.parametrize("backup", sorted(state.BACKUPS.iterdir()), ids=lambda path: path.name)
+def test_each_releases_backup_restores_into_postgresql_and_is_migrated(backup, tmp_path, postgres, minio):
+    state.unpack(state.STATES / backup.name, tmp_path / "old")
+    new = Site(tmp_path / "new", database=postgres.new_database(), minio=minio)
+    shutil.copy(tmp_path / "old/server-0/home/server/master.key", new.settings["master_key_file"])
+    new.on_server("restore", backup)
+    with new.records() as db:
+        assert sorted(run_totals.by_status(db)) == [("app", "FAILED", 2), ("app", "PASSED", 1)]
 
 
 def test_a_backup_of_sqlite_and_disk_restores_into_postgresql_and_a_bucket(tmp_path, postgres, minio):
