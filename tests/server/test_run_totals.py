@@ -57,7 +57,7 @@ def test_an_upgrade_adds_up_the_runs_that_are_there(kind, request, tmp_path):
         ("other", "RUNNING", 5, counts),
     ]
     with closing(Database(url)) as db:
-        upgrade(db, "10")
+        upgrade(db, "11")
         db.executemany(
             """INSERT INTO runs (id, repository, status, started_at, counts, checkout, session, tree, targets)
                VALUES (?, ?, ?, ?, ?, '', '', '', '[]')""",

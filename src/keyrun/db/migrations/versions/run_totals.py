@@ -8,8 +8,8 @@ from alembic import op
 
 from keyrun.db.upgrade import run_script
 
-revision = "11"
-down_revision = "10"
+revision = "12"
+down_revision = "11"
 
 _SUMS = ("runs", "with_tasks", "hit", "joined", "ran")
 
@@ -17,6 +17,7 @@ _SUMS = ("runs", "with_tasks", "hit", "joined", "ran")
 def upgrade() -> None:
     run_script(
         """
+        DROP INDEX runs_counted;
         CREATE INDEX current_refs ON changes (repository, ref) WHERE is_current = 1;
 
         -- Of the runs that have ended, by the day since 1970 on which they began.
