@@ -174,7 +174,9 @@ def read_config(path: str | None) -> Config:
         problem = f"{'.'.join(map(str, first['loc']))}: {problem.removeprefix('Value error, ')}"
     except UnicodeDecodeError:
         problem = "it is not UTF-8"
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except (OSError, ValueError) as error:  # also a number that is too long
         problem = str(error)
     else:
         return _with_files_beside(config, os.path.dirname(path))

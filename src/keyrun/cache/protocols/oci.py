@@ -169,7 +169,7 @@ def containers(gateway: Gateway) -> Env:
         if "registries" in settings:
             raise Unwired("registries.conf is in its first format, which has no mirrors")
         text = with_mirrors(settings, gateway)
-    except (tomllib.TOMLDecodeError, AttributeError, TypeError):
+    except (ValueError, RecursionError, AttributeError, TypeError):
         raise Unwired("registries.conf cannot be read") from None
     return {"CONTAINERS_REGISTRIES_CONF": gateway.write("registries.conf", text)}
 

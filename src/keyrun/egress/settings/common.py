@@ -79,9 +79,10 @@ def read_text(path: str) -> str:
 
 
 def read_toml(path: str) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         line = re.search(r"line (\d+)", str(error))
         raise unreadable(path, int(line[1]) if line else None) from None
 
