@@ -1,5 +1,6 @@
 """Looking after a server: settings, audits, expiry, backups and the schema."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -11,10 +12,14 @@ from contextlib import closing
 import pytest
 import sqlalchemy
 
+from keyrun.cache.gateway.link import client_for
 from keyrun.ci import run_totals
 from keyrun.ci.backup import TABLES
 from keyrun.db.schema import MIGRATIONS
+from keyrun.egress.authority import Authority
+from keyrun.remote.client import Client, Unreachable
 from tests.released import state
+from tests.support import registries
 from tests.support.cache import Cached, Identity
 from tests.support.cache_protocols import TURBO
 from tests.support.prepare import CHECKOUT
@@ -183,6 +188,29 @@ def test_a_wrong_setting_is_named(tmp_path, settings, said):
     machine = Repo(tmp_path, clean_env(tmp_path)).write({"home/keyrun.toml": settings})
     told = machine.keyrun("token", "list", status=None).stderr
     assert (said in told, "hunter2" in told) == (True, False)
+
+
+def test_a_master_key_that_cannot_be_written_is_named(tmp_path):
+    machine = Repo(tmp_path, clean_env(tmp_path)).write({"keyrun.toml": "master_key_file = 'absent/master.key'"})
+    told = machine.keyrun("serve", "--listen", "127.0.0.1:0", "--config", "keyrun.toml", status=2).stderr
+    assert "absent/master.key: No such file or directory" in told and "master_key_file" in told
+
+
+def test_a_private_authority_is_trusted_on_loopback_too(tmp_path, monkeypatch):
+    async def asked_by_a_gateway(url):
+        async with client_for(url) as client:
+            return (await client.get(url)).json()
+
+    authority = Authority()
+    (tmp_path / "ca.pem").write_bytes(authority.certificate)
+    with registries.Site(authority.context("127.0.0.1")) as proxy:
+        proxy.files["/api/v1/runs"] = b"[]"
+        with closing(Client(proxy.url, "token")) as client, pytest.raises(Unreachable) as refusal:
+            client.get("/runs")
+        assert "SSL_CERT_FILE" in refusal.value.hint
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        with closing(Client(proxy.url, "token")) as client:
+            assert client.get("/runs") == asyncio.run(asked_by_a_gateway(f"{proxy.url}/api/v1/runs")) == []
 
 
 def test_a_second_server_in_one_home_is_refused(single):

@@ -23,7 +23,6 @@ from keyrun.db.upgrade import upgrade
 from keyrun.model.errors import UsageError
 from keyrun.model.ids import Digest
 from keyrun.store.blobs import BadBlob
-from keyrun.store.folders import write_atomically
 from keyrun.store.store import Store
 
 TABLES = (
@@ -116,7 +115,7 @@ def restore(home: Home, path: str, key_file: str | None) -> Backup:
                         iter(partial(_opened(archive, members[f"blobs/{digest}"]).read, 1 << 20), b""), Digest(digest)
                     )
                 if key and not os.path.exists(home.key_path):
-                    write_atomically(home.key_path, f"{key.hex()}\n".encode(), 0o600)
+                    home.keep_master_key(key)
                 with db.transaction():
                     rows = sum(
                         _load(db, t, _opened(archive, f"tables/{t}")) for t in TABLES if f"tables/{t}" in members

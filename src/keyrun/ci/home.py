@@ -65,8 +65,15 @@ class Home:
 
     def master_key(self, *, may_make: bool) -> bytes:
         if may_make and not os.path.exists(self.key_path):
-            write_atomically(self.key_path, f"{secrets.token_hex(_KEY_SIZE)}\n".encode(), 0o600)
+            self.keep_master_key(secrets.token_bytes(_KEY_SIZE))
         return read_master_key(self.key_path)
+
+    def keep_master_key(self, key: bytes) -> None:
+        try:
+            write_atomically(self.key_path, f"{key.hex()}\n".encode(), 0o600)
+        except OSError as error:
+            hint = "Create its folder for this user, or change master_key_file in keyrun.toml."
+            raise UsageError("bad_master_key", f"cannot write {self.key_path}: {error.strerror}", hint) from None
 
     def _read(self, name: str) -> str:
         with suppress(FileNotFoundError), open(self.path(name), "rb") as stream:

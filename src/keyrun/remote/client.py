@@ -20,6 +20,14 @@ class Unreachable(MachineError):
     """The same request may work later."""
 
 
+def way_to(address: httpx.URL, *, is_direct: bool = False) -> dict[str, Any]:
+    """For httpx, which would ignore SSL_CERT_FILE together with the proxies."""
+    return {
+        "trust_env": not is_direct and address.host not in ("127.0.0.1", "localhost", "::1"),
+        "verify": address.scheme == "https" and httpx.create_ssl_context(),  # which takes longer than most requests
+    }
+
+
 class Client:
     """Safe to share between threads."""
 
@@ -39,8 +47,7 @@ class Client:
             base_url=address,
             headers={"Authorization": f"Bearer {token}"},
             timeout=httpx.Timeout(_READ_S, connect=_CONNECT_S),
-            trust_env=not is_direct and address.host not in ("127.0.0.1", "localhost", "::1"),
-            verify=address.scheme == "https",  # loading the certificates takes longer than most requests
+            **way_to(address, is_direct=is_direct),
         )
 
     @classmethod
@@ -87,6 +94,8 @@ class Client:
                 time.sleep(min(int(wait), 30) if wait.isdigit() else 1)
         except httpx.HTTPError as error:
             hint = "Check KEYRUN_SERVER, and that `keyrun serve` is running there."
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                hint = "Check the server's certificate. For a private authority, set SSL_CERT_FILE to its own."
             raise Unreachable("server_unreachable", f"cannot reach {self.url}: {error or 'no answer'}", hint) from None
         except UnicodeEncodeError:
             raise UsageError("usage", "an argument is not valid UTF-8", "Check its spelling.") from None

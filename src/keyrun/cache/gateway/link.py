@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from keyrun.model.units import KIB
+from keyrun.remote.client import way_to
 
 _SLOWEST = 32 * KIB
 """Bytes a second. A server that trickles is as good as one that hangs."""
@@ -112,10 +113,8 @@ class Link:
 
 
 def client_for(url: str) -> httpx.AsyncClient:
-    address = httpx.URL(url)
     return httpx.AsyncClient(
-        trust_env=address.host not in ("127.0.0.1", "localhost", "::1"),
-        verify=address.scheme == "https",  # loading the certificates takes longer than most requests
+        **way_to(httpx.URL(url)),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=2 * _AT_ONCE, keepalive_expiry=30),
     )
 
