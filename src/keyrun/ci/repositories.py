@@ -53,7 +53,9 @@ def info(hub: Hub, repo: Repo) -> RepositoryInfo:
 
 def _notes(hub: Hub, repo: Repo) -> list[str]:
     if repo.is_insights_only:
-        what = "its GitHub Actions are read, and pools can serve it" if repo.forge == "github" else "only pools serve it"
+        what = (
+            "its GitHub Actions are read, and pools can serve it" if repo.forge == "github" else "only pools serve it"
+        )
         return [f"{what}; to run its tasks too, remove it and add it again"]
     if repo.default_branch is None:
         return ["it has no default branch yet; the first that it gets will be taken"]

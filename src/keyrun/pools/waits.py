@@ -65,7 +65,8 @@ class Waits:
             (host for host, each in online if host.condition.isolation != each.settings.isolation), None
         ):
             return f"the host {unready.name} is not ready: {unready.condition.problem or 'it is starting'}"
-        return f"no host of the pool {pool.name} has {machine.described}"
+        remedy = "add a larger one, or see --size and --overcommit of `keyrun pool set`"
+        return f"no host of the pool {pool.name} has {machine.described}: {remedy}"
 
     @cached_property
     def _ledger(self) -> Ledger:

@@ -96,7 +96,8 @@ def test_every_queued_job_says_why_it_waits(new_pool):
     )
     host, reasons = pool.hand_host(), {}
     for label, why in {
-        "keyrun-gpu": f"no host of the pool {pool.name} has 4 vCPUs, 1 GiB, 1 GPU",
+        "keyrun-gpu": f"no host of the pool {pool.name} has 4 vCPUs, 1 GiB, 1 GPU: "
+        "add a larger one, or see --size and --overcommit of `keyrun pool set`",
         "keyrun-64c": f"no pool offers keyrun-64c to {pool.name}",
         ("self-hosted", "keyrun-4c"): "it also asks for self-hosted; give it the one label keyrun-4c",
         "keyrun-4c-main": "the main lane is paused",
